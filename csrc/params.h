@@ -1,0 +1,145 @@
+// The whole interface of the kernels: one plain struct per op, and a table of entry points that
+// each backend fills. tdmer/ops/_twin.py defines the arithmetic.
+//
+// An image is x[c][h][w] = sum over r of a_r[c] * b_r[h] * c_r[w]. Component r is stored as a row:
+//   float factors   a_r, b_r, c_r                                   C + H + W floats
+//   packed code     weight, a_r + 128, b_r + 128, c_r + 128         2 + C + H + W bytes
+// The weight is a little-endian bfloat16. Nothing that is made of bytes is aligned.
+#pragma once
+
+#include <cstdint>
+
+namespace tdmer {
+
+// The caller sends larger shapes to the torch twin.
+constexpr int kMaxChannels = 4;
+constexpr int kMaxSide = 1024;
+constexpr int kMaxRank = 128;
+
+constexpr int kWeightBytes = 2;
+constexpr int kZeroPoint = 128;
+constexpr float kLevels = 127.0f;
+constexpr float kDiagonalGain = 1e-5f;  // the normal equations' diagonal grows by this share
+constexpr float kNegligible = 1e-12f;   // a column of smaller squared norm ends its component
+
+struct Shape {
+  int64_t channels, height, width;
+  int64_t rank;  // 0 in a batch without coded exemplars
+};
+
+// A uint8 (count, C, H, W) tensor with any non-negative strides.
+struct Images {
+  const uint8_t* data;
+  int64_t count;
+  int64_t image_stride, channel_stride, row_stride, column_stride;
+};
+
+struct Sweep {
+  float ridge;     // in units of max(sum of squared pixels, 1) ^ (2/3)
+  float momentum;  // of the extrapolation after the sweep
+};
+
+struct Recipe {
+  const float* start;     // [R][C + H + W], shared by all images
+  const Sweep* schedule;  // [sweeps]
+  int64_t sweeps;         // at least 1
+};
+
+struct CpAlsParams {
+  Shape shape;
+  Images images;
+  Recipe recipe;
+  float* factors;  // [count][R][C + H + W]
+};
+
+struct EncodeParams {
+  Shape shape;
+  Images images;
+  Recipe recipe;
+  uint8_t* codes;  // [count][R][2 + C + H + W]
+  float* errors;   // [count], |x - decoded| / max(|x|, 1)
+};
+
+struct QuantizeParams {
+  Shape shape;
+  int64_t count;
+  const float* factors;  // [count][R][C + H + W]
+  uint8_t* codes;        // [count][R][2 + C + H + W]
+};
+
+struct ReconstructParams {
+  Shape shape;
+  int64_t count;
+  int64_t code_count;
+  const uint8_t* codes;  // [code_count][R][2 + C + H + W]
+  const int64_t* index;  // [count], or null for 0, 1, 2...; a position out of range decodes black
+  uint8_t* images;       // [count][C][H][W]
+};
+
+// Where one class lies in a memory's arena. Rows are sorted by `first`. A class's positions run
+// to the next row's `first`: its raw [C][H][W] images, then its codes.
+struct ClassRow {
+  int64_t label, first, raw_count, raw_offset, coded_offset;
+};
+
+// The part of an image that becomes the output. What lies outside the image is black.
+struct Crop {
+  int32_t top, left, height, width, flip;
+};
+constexpr int32_t kMaxCropExtent = 1 << 16;  // fields are clamped to it, and sizes to at least 1
+
+enum class Kind : int8_t { kInvalid = -1, kNew = 0, kRaw = 1, kCoded = 2 };
+enum class OutputType : int32_t { kUint8 = 0, kFloat32 = 1, kBFloat16 = 2, kFloat16 = 3 };
+
+// A position that is out of range, or that the table sends outside the arena, gives a black
+// image with label -1 and Kind::kInvalid: no value in `index`, `classes` or `crops` is trusted.
+struct BatchParams {
+  Shape shape;
+  int64_t count;
+  const int64_t* index;  // [count]; positions from `stored` on address `new_images`
+
+  const uint8_t* arena;
+  int64_t arena_bytes;
+  const ClassRow* classes;
+  int64_t class_count;
+  int64_t stored;
+
+  Images new_images;
+  const int64_t* new_labels;
+
+  const Crop* crops;        // [count], or null for the whole image
+  const float* brightness;  // [count], or null for 1
+  float scale[kMaxChannels], bias[kMaxChannels];  // float outputs are pixel * scale + bias
+
+  int64_t out_height, out_width;  // 1 to kMaxSide
+  OutputType out_type;
+  void* out;        // [count][out_height][out_width][C]
+  int64_t* labels;  // [count]
+  Kind* kinds;      // [count]
+};
+
+struct Launch {
+  int threads;      // CPU kernels
+  void* stream;     // CUDA kernels; the caller has made its device current
+  void* workspace;  // workspace_bytes() of uninitialised memory, aligned to 64 bytes
+};
+
+enum class Op : int32_t { kCpAls, kEncode, kQuantize, kReconstruct, kBatch };
+
+// Counts are at least 1. Kernels never allocate or synchronise; they throw std::runtime_error if
+// a launch fails.
+struct KernelTable {
+  // Bounded whatever `count` is.
+  int64_t (*workspace_bytes)(Op op, const Shape& shape, int64_t count, int threads);
+  void (*cp_als)(const CpAlsParams&, const Launch&);
+  void (*encode)(const EncodeParams&, const Launch&);
+  void (*quantize)(const QuantizeParams&, const Launch&);
+  void (*reconstruct)(const ReconstructParams&, const Launch&);
+  void (*batch)(const BatchParams&, const Launch&);
+};
+
+namespace cuda {
+const KernelTable& kernels();
+}
+
+}  // namespace tdmer
