@@ -4,7 +4,9 @@
 // An image is x[c][h][w] = sum over r of a_r[c] * b_r[h] * c_r[w]. Component r is stored as a row:
 //   float factors   a_r, b_r, c_r                                   C + H + W floats
 //   packed code     weight, a_r + 128, b_r + 128, c_r + 128         2 + C + H + W bytes
-// The weight is a little-endian bfloat16. Nothing that is made of bytes is aligned.
+// In a code each column is scaled to a largest magnitude of 127. The weight is the product of the
+// three columns' largest magnitudes as a little-endian IEEE half, so the component is
+// weight / 127^3 * a * b * c. Nothing that is made of bytes is aligned.
 #pragma once
 
 #include <cstdint>
@@ -19,6 +21,7 @@ constexpr int kMaxRank = 128;
 constexpr int kWeightBytes = 2;
 constexpr int kZeroPoint = 128;
 constexpr float kLevels = 127.0f;
+constexpr float kMaxWeight = 65504.0f;
 constexpr float kDiagonalGain = 1e-5f;  // the normal equations' diagonal grows by this share
 constexpr float kNegligible = 1e-12f;   // a column of smaller squared norm ends its component
 

@@ -1,0 +1,27 @@
+"""What every backend offers."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from tdmer.ops._layout import Batch, BatchInputs, ImageShape
+from tdmer.ops._recipe import Recipe
+
+
+class Backend(Protocol):
+    """Fills the outputs, which come last, for at least one image.
+
+    The registered ops have checked all arguments. Only images may have arbitrary strides.
+    """
+
+    name: str
+
+    def cp_als(self, images: Tensor, recipe: Recipe, factors: Tensor) -> None: ...
+
+    def encode(self, images: Tensor, recipe: Recipe, codes: Tensor, errors: Tensor) -> None: ...
+
+    def quantize(self, factors: Tensor, shape: ImageShape, codes: Tensor) -> None: ...
+
+    def reconstruct(self, codes: Tensor, index: Tensor | None, images: Tensor) -> None: ...
+
+    def batch(self, inputs: BatchInputs, out: Batch) -> None: ...

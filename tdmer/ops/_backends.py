@@ -1,0 +1,161 @@
+"""Chooses the backend for a call, and says why whenever that is a slower one."""
+
+import contextlib
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from tdmer.ops import _native_backend
+from tdmer.ops._backend import Backend
+from tdmer.ops._layout import ImageShape
+from tdmer.ops._native_backend import NativeBackend, is_native_shape
+from tdmer.ops._self_test import compare_with_twin
+from tdmer.ops._twin_backend import TwinBackend
+
+TWIN = TwinBackend()
+CPU_LEVELS = ("avx512", "avx2", "baseline")  # fastest first
+
+_VARIABLE = "TDMER_BACKEND"
+_forced: ContextVar[Backend | None] = ContextVar("forced_backend", default=None)
+
+
+class BackendStatus(NamedTuple):
+    name: str
+    device: str
+    in_use: bool
+    detail: str
+
+
+def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:
+    backend = _backend_on(device)
+    if backend is TWIN or is_native_shape(shape, rank):
+        return backend
+    return _fall_back(
+        f"the native kernels take up to {_native_backend.MAX_CHANNELS} channels, sides of "
+        f"{_native_backend.MAX_SIDE} and rank {_native_backend.MAX_RANK}"
+    )
+
+
+def backend_name(device: torch.device | str) -> str:
+    return _backend_on(torch.device(device)).name
+
+
+@contextlib.contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """Send every op to `backend`, which must be able to read the tensors' device."""
+    token = _forced.set(backend)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def backend_report() -> list[BackendStatus]:
+    """Every backend of this machine, with the reason for each that is not in use."""
+    requested = _requested()
+    on_cpu = _choose_cpu(requested)
+    cpu_name = TWIN.name if isinstance(on_cpu, str) else on_cpu.name
+    passed_over = f"{_VARIABLE} is {requested}" if requested else f"{cpu_name} is faster"
+
+    def status(
+        name: str, device: str, found: Backend | str, in_use: bool, detail: str
+    ) -> BackendStatus:
+        if isinstance(found, str):
+            return BackendStatus(name, device, False, found)
+        return BackendStatus(name, device, in_use, detail if in_use else passed_over)
+
+    threads = f"{torch.get_num_threads()} threads"
+    report = [status(x, "cpu", cpu_backend(x), x == cpu_name, threads) for x in CPU_LEVELS]
+    report.append(status(TWIN.name, "cpu", TWIN, cpu_name == TWIN.name, "plain torch"))
+    for index in range(max(1, torch.cuda.device_count())):
+        found = cuda_backend(index)
+        model = "" if isinstance(found, str) else torch.cuda.get_device_name(index)
+        report.append(status("cuda", f"cuda:{index}", found, requested != TWIN.name, model))
+    return report
+
+
+@functools.cache
+def cpu_backend(level: str) -> Backend | str:
+    """The kernels for one instruction set, or why there are none."""
+    native = _native_module()
+    if isinstance(native, str):
+        return native
+    try:
+        return NativeBackend(level, native.cpu_kernels(level))
+    except RuntimeError as error:
+        return str(error)
+
+
+@functools.cache
+def cuda_backend(index: int) -> Backend | str:
+    """The CUDA kernels once they have matched the twin on this GPU, or why they are off."""
+    native = _native_module()
+    if isinstance(native, str):
+        return native
+    if not native.has_cuda:
+        return "built without CUDA; put nvcc on the PATH and reinstall tdmer"
+    if not torch.cuda.is_available():
+        return "the kernels are built, but torch finds no GPU or no driver"
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("Call tdmer once on this GPU before capturing a CUDA graph.")
+    backend = NativeBackend("cuda", native.cuda_kernels())
+    return compare_with_twin(backend, torch.device("cuda", index)) or backend
+
+
+def _backend_on(device: torch.device) -> Backend:
+    if forced := _forced.get():
+        return forced
+    requested = _requested()
+    if requested == TWIN.name:
+        return TWIN
+    if device.type == "cpu":
+        found = _choose_cpu(requested)
+    elif device.type == "cuda":
+        found = cuda_backend(torch.cuda.current_device() if device.index is None else device.index)
+    else:
+        found = f"there are no native kernels for {device.type}"
+    return _fall_back(found) if isinstance(found, str) else found
+
+
+def _requested() -> str:
+    requested = os.environ.get(_VARIABLE, "").strip().lower()
+    if requested and requested != TWIN.name and requested not in CPU_LEVELS:
+        names = ", ".join((*CPU_LEVELS, TWIN.name))
+        raise ValueError(f"{_VARIABLE} is {requested!r}. Unset it, or use one of {names}.")
+    return requested
+
+
+@functools.cache
+def _choose_cpu(requested: str) -> Backend | str:
+    if requested == TWIN.name:
+        return TWIN
+    if not requested:
+        levels = [cpu_backend(level) for level in CPU_LEVELS]
+        return next((found for found in levels if not isinstance(found, str)), levels[-1])
+    found = cpu_backend(requested)
+    if isinstance(found, str):
+        raise ValueError(f"{_VARIABLE} is {requested}, but {found}. Unset it to choose the best.")
+    return found
+
+
+@functools.cache
+def _native_module() -> ModuleType | str:
+    try:
+        return importlib.import_module("tdmer._native")
+    except ModuleNotFoundError:
+        return "the native kernels were not built; install a C++ compiler and reinstall tdmer"
+    except ImportError as error:
+        return f"the native kernels do not load ({error}); reinstall tdmer"
+
+
+@functools.cache
+def _fall_back(reason: str) -> Backend:
+    warnings.warn(f"tdmer is using its slower torch code: {reason}.", RuntimeWarning, stacklevel=2)
+    return TWIN

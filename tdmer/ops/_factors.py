@@ -1,0 +1,114 @@
+"""The three steps of the CP codec, each callable alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.ops import _library, _twin_cp
+from tdmer.ops._checks import as_images, check_image_shape, check_rank
+from tdmer.ops._cp import decode, sweeps_or_default
+from tdmer.ops._layout import MAX_WEIGHT, ImageShape, code_rank, image_shape
+from tdmer.ops._twin_backend import pieces, precision_on
+
+
+@dataclass(frozen=True, eq=False)
+class CPFactors:
+    """The CP factors of N images. `factors[i]` is `(weights, [A, B, C])`, as in TensorLy."""
+
+    weights: Tensor  # (N, R)
+    factors: Sequence[Tensor]  # (N, C, R), (N, H, R) and (N, W, R)
+
+    def __post_init__(self) -> None:
+        shapes = [tuple(factor.shape) for factor in self.factors]
+        if (
+            self.weights.dim() != 2
+            or [(len(s), s[::2]) for s in shapes] != [(3, self.weights.shape)] * 3
+        ):
+            raise ValueError(
+                "CPFactors needs weights (N, R) and factors (N, C, R), (N, H, R) and (N, W, R), "
+                f"not {tuple(self.weights.shape)} and {shapes}."
+            )
+
+    @property
+    def rank(self) -> int:
+        return self.weights.shape[1]
+
+    @property
+    def image_shape(self) -> ImageShape:
+        return check_image_shape([factor.shape[1] for factor in self.factors])
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, position: int) -> tuple[Tensor, list[Tensor]]:
+        return self.weights[position], [factor[position] for factor in self.factors]
+
+    def __iter__(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        return (self[position] for position in range(len(self)))
+
+    def _rows(self, piece: slice, dtype: torch.dtype) -> list[Tensor]:
+        """One component a row, with the weights folded into the first mode."""
+        a, b, c = (factor[piece].detach().mT.to(dtype) for factor in self.factors)
+        return [a * self.weights[piece, :, None].detach().to(dtype), b, c]
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedFactors:
+    """CP factors at 8 bits an entry, with one 16-bit weight a component."""
+
+    data: Tensor  # uint8 (N, (C + H + W + 2) · R)
+    image_shape: ImageShape
+
+    @property
+    def rank(self) -> int:
+        return code_rank(self.data, self.image_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+
+def cp_als(images: Any, rank: int = 12, sweeps: int | None = None) -> CPFactors:
+    """Decompose each of the uint8 (N, C, H, W) images into `rank` components."""
+    images = as_images(images)
+    rows = _library.cp_als(images, check_rank(rank), sweeps_or_default(sweeps))
+    factors = [factor.mT for factor in rows.split(image_shape(images), dim=2)]
+    return CPFactors(rows.new_ones(rows.shape[:2]), factors)
+
+
+def quantize(factors: CPFactors) -> QuantizedFactors:
+    """Round each column to 8 bits.
+
+    `compress` is a little more accurate, because it refits the image between roundings.
+    """
+    if not isinstance(factors, CPFactors):
+        raise TypeError(f"quantize takes the result of cp_als, not {type(factors).__name__}.")
+    rows = factors._rows(slice(None), torch.float32)
+    peaks = torch.stack([row.abs().amax(2) for row in rows]).prod(0)
+    if not bool((peaks <= MAX_WEIGHT).all()):
+        raise ValueError(
+            f"A component reaches {peaks.max().item():g}, but 8-bit factors hold at most "
+            f"{MAX_WEIGHT:g}. Fit pixels from 0 to 255, with a ridge as cp_als does."
+        )
+    shape = factors.image_shape
+    return QuantizedFactors(_library.quantize(torch.cat(rows, dim=2), shape), shape)
+
+
+def reconstruct(factors: QuantizedFactors | CPFactors) -> Tensor:
+    """The uint8 (N, C, H, W) images that the factors describe."""
+    if isinstance(factors, QuantizedFactors):
+        return decode(factors.data, factors.image_shape, factors.rank)
+    if not isinstance(factors, CPFactors):
+        raise TypeError(
+            f"reconstruct takes the result of quantize or cp_als, not {type(factors).__name__}."
+        )
+    images = factors.weights.new_empty(len(factors), *factors.image_shape, dtype=torch.uint8)
+    for piece in pieces(len(factors), factors.image_shape, factors.rank):
+        images[piece] = _twin_cp.to_pixels(factors._rows(piece, precision_on(images.device)))
+    return images

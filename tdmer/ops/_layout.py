@@ -1,0 +1,60 @@
+"""How factors, codes and batch inputs are laid out. csrc/params.h is the native mirror."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+ImageShape = tuple[int, int, int]
+
+WEIGHT_BYTES = 2
+ZERO_POINT = 128
+LEVELS = 127
+MAX_WEIGHT = 65504.0  # the largest finite half
+MAX_CROP_EXTENT = 1 << 16
+
+KIND_INVALID, KIND_NEW, KIND_RAW, KIND_CODED = -1, 0, 1, 2
+CLASS_COLUMNS = 5  # label, first position, raw count, raw offset, coded offset
+CROP_COLUMNS = 5  # top, left, height, width, flip
+
+
+def code_bytes(shape: ImageShape, rank: int) -> int:
+    """The size of one image's code: per component, a weight and three columns."""
+    return (WEIGHT_BYTES + sum(shape)) * rank
+
+
+def code_rank(codes: Tensor, shape: ImageShape) -> int:
+    return codes.shape[1] // code_bytes(shape, 1)
+
+
+def image_shape(images: Tensor) -> ImageShape:
+    _, channels, height, width = images.shape
+    return channels, height, width
+
+
+class Store(NamedTuple):
+    """The exemplars that a batch may draw on."""
+
+    arena: Tensor  # uint8 (bytes,)
+    classes: Tensor  # int64 (K, CLASS_COLUMNS), sorted by first position
+    stored: int
+    shape: ImageShape
+    rank: int  # 0 without coded exemplars
+
+
+class BatchInputs(NamedTuple):
+    """The checked arguments of the batch op."""
+
+    store: Store
+    positions: Tensor  # int64 (N,)
+    new_images: Tensor  # uint8 (M, C, H, W), any strides
+    new_labels: Tensor  # int64 (M,)
+    crops: Tensor | None  # int32 (N, CROP_COLUMNS)
+    brightness: Tensor | None  # float32 (N,)
+    scale: list[float]  # per channel; float outputs are pixel * scale + bias
+    bias: list[float]
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (N, C, height, width), channels last
+    labels: Tensor  # int64 (N,)
+    kinds: Tensor  # int8 (N,)

@@ -1,0 +1,208 @@
+"""The ops as torch.ops.tdmer.*.
+
+Anyone can call these directly and native kernels get bare pointers, so all that a kernel relies on
+is checked here. Each op's fake is the function that checks its inputs and allocates its outputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.ops._backends import select_backend
+from tdmer.ops._checks import check_image_shape, check_rank, check_sweeps
+from tdmer.ops._layout import (
+    CLASS_COLUMNS,
+    CROP_COLUMNS,
+    Batch,
+    BatchInputs,
+    ImageShape,
+    Store,
+    code_bytes,
+    code_rank,
+    image_shape,
+)
+from tdmer.ops._native_backend import OUTPUT_TYPES
+from tdmer.ops._recipe import recipe_for
+
+_library = torch.library.Library("tdmer", "DEF")
+
+
+def _register(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tdmer::{name}", allocate, lib=_library)
+    return getattr(torch.ops.tdmer, name).default
+
+
+def _expect(
+    name: str, tensor: Tensor, dtype: torch.dtype, sizes: Sequence[int | None], like: Tensor
+) -> None:
+    """`sizes` has None where any size will do."""
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}.")
+    if tensor.dim() != len(sizes) or any(
+        wanted is not None and size != wanted
+        for size, wanted in zip(tensor.shape, sizes, strict=True)
+    ):
+        pattern = ", ".join("any" if size is None else str(size) for size in sizes)
+        raise ValueError(f"{name} must have the shape ({pattern}), not {tuple(tensor.shape)}.")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}. Move it to {like.device}.")
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned. Only a view into a foreign buffer can be misaligned."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
+def _check_fit(images: Tensor, rank: int, sweeps: int) -> ImageShape:
+    _expect("images", images, torch.uint8, [None] * 4, images)
+    check_rank(rank)
+    check_sweeps(sweeps)
+    return check_image_shape(images.shape[1:])
+
+
+def _allocate_cp_als(images: Tensor, rank: int, sweeps: int) -> Tensor:
+    shape = _check_fit(images, rank, sweeps)
+    return images.new_empty(images.shape[0], rank, sum(shape), dtype=torch.float32)
+
+
+def _run_cp_als(images: Tensor, rank: int, sweeps: int) -> Tensor:
+    factors, shape = _allocate_cp_als(images, rank, sweeps), image_shape(images)
+    if len(images):
+        recipe = recipe_for(shape, rank, sweeps, images.device)
+        select_backend(images.device, shape, rank).cp_als(images, recipe, factors)
+    return factors
+
+
+def _allocate_encode(images: Tensor, rank: int, sweeps: int) -> tuple[Tensor, Tensor]:
+    size, count = code_bytes(_check_fit(images, rank, sweeps), rank), images.shape[0]
+    return images.new_empty(count, size), images.new_empty(count, dtype=torch.float32)
+
+
+def _run_encode(images: Tensor, rank: int, sweeps: int) -> tuple[Tensor, Tensor]:
+    (codes, errors), shape = _allocate_encode(images, rank, sweeps), image_shape(images)
+    if len(images):
+        recipe = recipe_for(shape, rank, sweeps, images.device)
+        select_backend(images.device, shape, rank).encode(images, recipe, codes, errors)
+    return codes, errors
+
+
+def _allocate_quantize(factors: Tensor, sizes: list[int]) -> Tensor:
+    shape = check_image_shape(sizes)
+    _expect("factors", factors, torch.float32, [None, None, sum(shape)], factors)
+    size = code_bytes(shape, check_rank(int(factors.shape[1])))
+    return factors.new_empty(factors.shape[0], size, dtype=torch.uint8)
+
+
+def _run_quantize(factors: Tensor, sizes: list[int]) -> Tensor:
+    codes, shape = _allocate_quantize(factors, sizes), check_image_shape(sizes)
+    if len(factors):
+        backend = select_backend(factors.device, shape, factors.shape[1])
+        backend.quantize(_dense(factors.detach()), shape, codes)
+    return codes
+
+
+def _allocate_reconstruct(codes: Tensor, sizes: list[int], index: Tensor | None) -> Tensor:
+    shape = check_image_shape(sizes)
+    _expect("codes", codes, torch.uint8, [None, None], codes)
+    size = code_bytes(shape, check_rank(int(code_rank(codes, shape))))
+    _expect("codes", codes, torch.uint8, [None, size], codes)
+    if index is not None:
+        _expect("index", index, torch.int64, [None], codes)
+    return codes.new_empty((codes if index is None else index).shape[0], *shape)
+
+
+def _run_reconstruct(codes: Tensor, sizes: list[int], index: Tensor | None) -> Tensor:
+    images = _allocate_reconstruct(codes, sizes, index)
+    shape = image_shape(images)
+    if len(images):
+        backend = select_backend(codes.device, shape, code_rank(codes, shape))
+        backend.reconstruct(_dense(codes), None if index is None else _dense(index), images)
+    return images
+
+
+def _allocate_batch(
+    arena: Tensor,
+    classes: Tensor,
+    stored: int,
+    rank: int,
+    index: Tensor,
+    new_images: Tensor,
+    new_labels: Tensor,
+    crops: Tensor | None,
+    brightness: Tensor | None,
+    scale: list[float],
+    bias: list[float],
+    size: list[int],
+    dtype: torch.dtype,
+) -> Batch:
+    _expect("arena", arena, torch.uint8, [None], arena)
+    _expect("classes", classes, torch.int64, [None, CLASS_COLUMNS], arena)
+    _expect("index", index, torch.int64, [None], arena)
+    _expect("new images", new_images, torch.uint8, [None] * 4, arena)
+    _expect("new labels", new_labels, torch.int64, [new_images.shape[0]], arena)
+    count, (channels, _, _) = index.shape[0], check_image_shape(new_images.shape[1:])
+    if crops is not None:
+        _expect("crops", crops, torch.int32, [count, CROP_COLUMNS], arena)
+    if brightness is not None:
+        _expect("brightness", brightness, torch.float32, [count], arena)
+    if stored < 0:
+        raise ValueError(f"stored must be at least 0, not {stored}.")
+    if rank != 0:
+        check_rank(rank)
+    if not len(scale) == len(bias) == channels:
+        raise ValueError(f"scale and bias need one value for each of {channels} channels.")
+    if dtype not in OUTPUT_TYPES:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, OUTPUT_TYPES))}, not {dtype}.")
+    _, height, width = check_image_shape([channels, *size])
+    images = arena.new_empty_strided(
+        (count, channels, height, width),
+        (height * width * channels, 1, width * channels, channels),
+        dtype=dtype,
+    )
+    return Batch(images, index.new_empty(count), index.new_empty(count, dtype=torch.int8))
+
+
+def _run_batch(*arguments: Any) -> Batch:
+    out = _allocate_batch(*arguments)
+    arena, classes, stored, rank, index, new_images, new_labels, *draws, scale, bias, _, _ = (
+        arguments
+    )
+    if index.shape[0]:
+        store = Store(_dense(arena), _dense(classes), stored, image_shape(new_images), rank)
+        crops, brightness = (None if x is None else _dense(x.detach()) for x in draws)
+        inputs = BatchInputs(
+            store, _dense(index), new_images, _dense(new_labels), crops, brightness, scale, bias
+        )
+        channels, height, width = map(max, store.shape, image_shape(out.images))
+        select_backend(arena.device, (channels, height, width), rank).batch(inputs, out)
+    return out
+
+
+cp_als = _register(
+    "cp_als(Tensor images, int rank, int sweeps) -> Tensor", _run_cp_als, _allocate_cp_als
+)
+encode = _register(
+    "encode(Tensor images, int rank, int sweeps) -> (Tensor, Tensor)", _run_encode, _allocate_encode
+)
+quantize = _register(
+    "quantize(Tensor factors, int[] shape) -> Tensor", _run_quantize, _allocate_quantize
+)
+reconstruct = _register(
+    "reconstruct(Tensor codes, int[] shape, Tensor? index) -> Tensor",
+    _run_reconstruct,
+    _allocate_reconstruct,
+)
+batch = _register(
+    "batch(Tensor arena, Tensor classes, SymInt stored, int rank, Tensor index, Tensor new_images,"
+    " Tensor new_labels, Tensor? crops, Tensor? brightness, float[] scale, float[] bias,"
+    " int[] size, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    _run_batch,
+    _allocate_batch,
+)
+# Random numbers are data, so no gradient flows back to them.
+_library.impl("batch", torch.library.fallthrough_kernel, "Autograd")

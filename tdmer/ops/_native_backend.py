@@ -1,0 +1,103 @@
+"""Hands tensors to one table of native kernels as pointers and sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.ops._layout import Batch, BatchInputs, ImageShape, code_rank, image_shape
+from tdmer.ops._recipe import Recipe
+
+# The limits and enumerations of csrc/params.h.
+MAX_CHANNELS, MAX_SIDE, MAX_RANK = 4, 1024, 128
+OUTPUT_TYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
+_CP_ALS, _ENCODE, _QUANTIZE, _RECONSTRUCT, _BATCH = range(5)
+
+
+def is_native_shape(shape: ImageShape, rank: int) -> bool:
+    return shape[0] <= MAX_CHANNELS and max(shape[1:]) <= MAX_SIDE and rank <= MAX_RANK
+
+
+class NativeBackend:
+    def __init__(self, name: str, kernels: Any) -> None:
+        self.name = name
+        self._kernels = kernels
+
+    def cp_als(self, images: Tensor, recipe: Recipe, factors: Tensor) -> None:
+        shape = (*image_shape(images), len(recipe.start))
+        arguments = _images(images), _recipe(recipe), factors.data_ptr()
+        self._launch(_CP_ALS, self._kernels.cp_als, shape, factors, *arguments)
+
+    def encode(self, images: Tensor, recipe: Recipe, codes: Tensor, errors: Tensor) -> None:
+        shape = (*image_shape(images), len(recipe.start))
+        arguments = _images(images), _recipe(recipe), codes.data_ptr(), errors.data_ptr()
+        self._launch(_ENCODE, self._kernels.encode, shape, codes, *arguments)
+
+    def quantize(self, factors: Tensor, shape: ImageShape, codes: Tensor) -> None:
+        arguments = len(factors), factors.data_ptr(), codes.data_ptr()
+        self._launch(
+            _QUANTIZE, self._kernels.quantize, (*shape, factors.shape[1]), codes, *arguments
+        )
+
+    def reconstruct(self, codes: Tensor, index: Tensor | None, images: Tensor) -> None:
+        shape = image_shape(images)
+        self._launch(
+            _RECONSTRUCT,
+            self._kernels.reconstruct,
+            (*shape, code_rank(codes, shape)),
+            images,
+            len(images),
+            len(codes),
+            codes.data_ptr(),
+            _address(index),
+            images.data_ptr(),
+        )
+
+    def batch(self, inputs: BatchInputs, out: Batch) -> None:
+        store = inputs.store
+        self._launch(
+            _BATCH,
+            self._kernels.batch,
+            (*store.shape, store.rank),
+            out.images,
+            out.images.shape[0],
+            inputs.positions.data_ptr(),
+            store.arena.data_ptr(),
+            store.arena.shape[0],
+            store.classes.data_ptr(),
+            store.classes.shape[0],
+            store.stored,
+            _images(inputs.new_images),
+            inputs.new_labels.data_ptr(),
+            _address(inputs.crops),
+            _address(inputs.brightness),
+            inputs.scale,
+            inputs.bias,
+            *out.images.shape[2:],
+            OUTPUT_TYPES.index(out.images.dtype),
+            *(tensor.data_ptr() for tensor in out),
+        )
+
+    def _launch(
+        self, op: int, kernel: Callable[..., None], shape: tuple[int, ...], out: Tensor, *rest: Any
+    ) -> None:
+        """Run on the output's device. Threads and stream are read anew, since callers change them."""
+        threads = torch.get_num_threads()
+        with torch.cuda.device_of(out):
+            stream = torch.cuda.current_stream().cuda_stream if out.is_cuda else 0
+            size = self._kernels.workspace_bytes(op, shape, out.shape[0], threads)
+            workspace = out.new_empty(size, dtype=torch.uint8)
+            kernel((threads, stream, workspace.data_ptr()), shape, *rest)
+
+
+def _images(images: Tensor) -> tuple[int, ...]:
+    return images.data_ptr(), images.shape[0], *images.stride()
+
+
+def _recipe(recipe: Recipe) -> tuple[int, int, int]:
+    return recipe.start.data_ptr(), recipe.schedule.data_ptr(), len(recipe.schedule)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

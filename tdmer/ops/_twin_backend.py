@@ -1,0 +1,68 @@
+"""The torch twins as a backend, in pieces of bounded size."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tdmer.ops import _twin_batch, _twin_cp
+from tdmer.ops._layout import Batch, BatchInputs, ImageShape, code_rank, image_shape
+from tdmer.ops._recipe import Recipe
+
+_PIECE_ELEMENTS = 1 << 21
+
+
+def precision_on(device: torch.device) -> torch.dtype:
+    """float64 keeps the library's summation order, TF32 and autocast out of the bytes."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def pieces(count: int, shape: ImageShape, rank: int) -> Iterator[slice]:
+    channels, height, width = shape
+    elements = math.prod(shape) + rank * (channels * height + width + rank)
+    step = max(1, _PIECE_ELEMENTS // elements)
+    return (slice(first, first + step) for first in range(0, count, step))
+
+
+class TwinBackend:
+    name = "reference"
+
+    def cp_als(self, images: Tensor, recipe: Recipe, factors: Tensor) -> None:
+        for piece, pixels in _float_pieces(images, recipe):
+            factors[piece] = torch.cat(_twin_cp.cp_als(pixels, recipe), dim=2)
+
+    def encode(self, images: Tensor, recipe: Recipe, codes: Tensor, errors: Tensor) -> None:
+        for piece, pixels in _float_pieces(images, recipe):
+            codes[piece], errors[piece] = _twin_cp.encode(pixels, recipe)
+
+    def quantize(self, factors: Tensor, shape: ImageShape, codes: Tensor) -> None:
+        for piece in pieces(len(factors), shape, factors.shape[1]):
+            codes[piece] = _twin_cp.quantize(list(factors[piece].split(list(shape), dim=2)))
+
+    def reconstruct(self, codes: Tensor, index: Tensor | None, images: Tensor) -> None:
+        shape = image_shape(images)
+        if index is None:
+            index = torch.arange(len(codes), device=codes.device)
+        images.zero_()
+        for piece in pieces(len(index), shape, code_rank(codes, shape)):
+            found = (index[piece] >= 0) & (index[piece] < len(codes))
+            rows = codes[index[piece][found]]
+            images[piece][found] = _twin_cp.reconstruct(rows, shape, precision_on(codes.device))
+
+    def batch(self, inputs: BatchInputs, out: Batch) -> None:
+        channels, height, width = map(max, inputs.store.shape, image_shape(out.images))
+        for piece in pieces(len(inputs.positions), (channels, height, width), inputs.store.rank):
+            some = inputs._replace(
+                positions=inputs.positions[piece],
+                crops=None if inputs.crops is None else inputs.crops[piece],
+                brightness=None if inputs.brightness is None else inputs.brightness[piece],
+            )
+            part = Batch(*(tensor[piece] for tensor in out))
+            _twin_batch.batch(some, part, precision_on(out.images.device))
+
+
+def _float_pieces(images: Tensor, recipe: Recipe) -> Iterator[tuple[slice, Tensor]]:
+    precision = precision_on(images.device)
+    for piece in pieces(len(images), image_shape(images), len(recipe.start)):
+        yield piece, images[piece].to(precision, memory_format=torch.contiguous_format)
