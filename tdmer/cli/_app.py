@@ -1,0 +1,45 @@
+"""The commands, and the one place where errors become messages."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from tdmer.cli._demo import demo
+from tdmer.cli._doctor import doctor
+from tdmer.cli._run import run
+from tdmer.data._dataset import DataError
+from tdmer.experiment._errors import DivergenceError, SettingsError
+
+USER_ERROR = 2
+# typer does not export this class, which it takes from click or, in later releases, its own copy.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, doctor, run):
+    app.command()(command)
+
+
+@app.callback()
+def _tdmer() -> None:
+    """Class-incremental learning with a compressed replay memory."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line, by default that of this process, and exit with its status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
+    except _UsageError as error:
+        _fail(error.format_message(), USER_ERROR)
+    except (SettingsError, DataError) as error:
+        _fail(str(error), USER_ERROR)
+    except (DivergenceError, OSError) as error:
+        _fail(str(error), 1)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("error:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,129 @@
+"""What a run prints."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from tdmer.experiment._monitor import Monitor
+from tdmer.experiment._plan import Plan
+from tdmer.experiment._results import CLASSIFIERS, Results, TaskResult
+from tdmer.learners._base import Stage, Task
+from tdmer.ops._backends import backend_name
+
+LOG_INTERVAL_SECONDS = 20
+
+
+def make_console() -> Console:
+    """A console that prints text as it is, so that a path like `runs/[a]` is not markup."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def make_table(headers: Sequence[str], title: str | None = None) -> Table:
+    """A table of names in the first column and figures in the others."""
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for position, header in enumerate(headers):
+        table.add_column(header, justify="right" if position else "left", overflow="fold")
+    return table
+
+
+def print_heading(console: Console, plan: Plan) -> None:
+    settings = plan.settings
+    memory = "no memory"
+    if plan.budget is not None:
+        scope = " a class" if plan.budget.per_class else ""
+        memory = f"{settings.codec} exemplars in {plan.budget.nbytes:,} bytes{scope}"
+    console.print(f"{settings.learner} on {settings.dataset}, {memory}", style="bold")
+    console.print(
+        f"classes: {settings.classes}, tasks: {len(plan.tasks)}, backbone: {settings.backbone}, "
+        f"device: {plan.device}, backend: {backend_name(plan.device)}"
+    )
+
+
+def print_summary(console: Console, results: Results) -> None:
+    table = make_table(["Classifier", "Avg", "Last", "Forgetting"], "Accuracy in percent")
+    for name in CLASSIFIERS:
+        if (metrics := results[name]) is not None:
+            table.add_row(name, *(f"{metrics[key]:.2f}" for key in ("avg", "last", "forgetting")))
+    console.print(table)
+
+
+@contextmanager
+def show_progress(console: Console, tasks: int, brief: bool = False) -> Iterator[Monitor]:
+    """A monitor that prints a table after each task, or one line if `brief`."""
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=120,
+        disable=not console.is_interactive,
+    )
+    with progress:
+        yield _ConsoleMonitor(progress, tasks, brief)
+
+
+class _ConsoleMonitor(Monitor):
+    """A bar in a terminal, an occasional line in a log, and a table after each task."""
+
+    def __init__(self, progress: Progress, tasks: int, brief: bool) -> None:
+        self._progress = progress
+        self._brief = brief
+        self._bar = progress.add_task("starting", total=None)
+        self._tasks = tasks
+        self._place = ""
+        self._next_log = 0.0
+
+    def work_planned(self, images: int) -> None:
+        self._progress.update(self._bar, total=self._progress.tasks[0].completed + images)
+
+    def epoch_started(self, task: Task, stage: Stage, epoch: int, epochs: int) -> None:
+        self._place = f"task {task.index + 1}/{self._tasks}, epoch {epoch + 1}/{epochs}"
+        self._progress.update(self._bar, description=self._place)
+
+    def step_finished(self, images: int) -> None:
+        self._progress.advance(self._bar, images)
+
+    def epoch_finished(self, loss: float) -> None:
+        bar = self._progress.tasks[0]
+        due = self._progress.disable and time.monotonic() >= self._next_log
+        if due and bar.time_remaining is not None:
+            self._next_log = time.monotonic() + LOG_INTERVAL_SECONDS
+            self._progress.console.print(
+                f"{self._place}, loss {loss:.3f}, {bar.percentage:.0f}% done, "
+                f"{timedelta(seconds=bar.time_remaining)} left"
+            )
+
+    def task_finished(self, task: Task, result: TaskResult) -> None:
+        console = self._progress.console
+        if self._brief:
+            scores = ", ".join(f"{name} {a.overall:.1f}%" for name, a in result.accuracy.items())
+            console.print(
+                f"Task {task.index + 1}/{self._tasks}: {result.classes} classes, {scores}, "
+                f"{result.raw} raw + {result.coded} coded exemplars"
+            )
+            return
+        console.print(
+            f"\nTask {task.index + 1}/{self._tasks}: {result.classes} classes, "
+            f"{result.updates:,} updates, {result.seconds:.1f} s",
+            style="bold",
+        )
+        if result.budget_bytes:
+            console.print(
+                f"Memory: {result.raw:,} raw + {result.coded:,} coded exemplars, "
+                f"{result.bytes:,} of {result.budget_bytes:,} bytes"
+            )
+        table = make_table(["Accuracy", "All classes", "First task", "This task"])
+        for name, accuracy in result.accuracy.items():
+            figures = (accuracy.overall, accuracy.by_task[0], accuracy.by_task[-1])
+            table.add_row(name, *(f"{figure:.2f}" for figure in figures))
+        console.print(table)

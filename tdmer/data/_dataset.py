@@ -1,0 +1,62 @@
+"""What the trainer needs from a data set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tdmer import Augment
+
+
+class DataError(Exception):
+    """A data set is missing, damaged or not what it was said to be."""
+
+
+class LabelledImages(NamedTuple):
+    images: Tensor  # uint8 (N, C, H, W)
+    labels: Tensor  # int64 (N,)
+
+    def to(self, device: torch.device) -> "LabelledImages":
+        return LabelledImages(self.images.to(device), self.labels.to(device))
+
+
+class Split(Protocol):
+    """Training or test images. The classes are known at once; pixels are read on demand."""
+
+    @property
+    def classes(self) -> Tensor:
+        """Each image's class, as a position in `Dataset.class_names`."""
+
+    def read(self, rows: Tensor) -> Tensor:
+        """The uint8 (N, C, H, W) images at the given ascending positions."""
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    images: Tensor
+    classes: Tensor
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.images[rows]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    class_names: Sequence[str]
+    image_shape: tuple[int, int, int]
+    augment: Augment
+    train: Split
+    test: Split
+
+    @property
+    def test_transform(self) -> Augment:
+        """The normalisation of `augment`, with nothing random."""
+        return replace(self.augment, pad=0, flip=False, brightness=0.0)
+
+
+def read_classes(split: Split, classes: Sequence[int], first_label: int = 0) -> LabelledImages:
+    """All images of `classes`, the j-th of which gets the label `first_label + j`."""
+    rows, positions = (split.classes[:, None] == torch.tensor(classes)).nonzero(as_tuple=True)
+    return LabelledImages(split.read(rows), positions + first_label)

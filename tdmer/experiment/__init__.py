@@ -1,0 +1,1 @@
+"""Settings and presets, the training loop, evaluation and results."""

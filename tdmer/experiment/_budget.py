@@ -1,0 +1,42 @@
+"""The memory's budget, as the user states it."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._settings import Settings
+
+DEFAULT_IMAGES = 2000
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+@dataclass(frozen=True)
+class Budget:
+    nbytes: int
+    per_class: bool
+
+    @classmethod
+    def of(cls, settings: Settings, image_bytes: int) -> "Budget":
+        if settings.memory_per_class is not None:
+            return cls(parse_size(settings.memory_per_class, image_bytes), per_class=True)
+        size = DEFAULT_IMAGES if settings.memory is None else settings.memory
+        return cls(parse_size(size, image_bytes), per_class=False)
+
+    def class_bytes(self, classes: int) -> int:
+        """What each class gets once `classes` have been seen."""
+        return self.nbytes if self.per_class else self.nbytes // classes
+
+
+def parse_size(size: int | str, image_bytes: int) -> int:
+    """Bytes in `size`: a bare number counts raw images, and one with a unit counts bytes."""
+    text = str(size).strip().lower()
+    if text.isdecimal():
+        return int(text) * image_bytes
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text)
+    if match is None or match[2] not in _UNITS:
+        raise SettingsError(
+            f"{size!r} is not a memory size; give a number of raw images, such as 2000, "
+            "or of B, kB, MB, GB, KiB, MiB or GiB, such as 6MiB"
+        )
+    return int(Decimal(match[1]) * _UNITS[match[2]])

@@ -1,0 +1,54 @@
+"""Settings from their three sources: flags override the file, which overrides the preset."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._presets import PRESETS
+from tdmer.experiment._settings import Settings
+
+_BUDGETS = ("memory", "memory_per_class")
+
+
+def load_settings(
+    preset: str | None = None, file: Path | None = None, flags: Mapping[str, object] | None = None
+) -> Settings:
+    from_file = _read_toml(file) if file is not None else {}
+    file_preset = from_file.pop("preset", None)
+    if preset is None and file_preset is not None:
+        preset = str(file_preset)
+    if preset is not None:
+        require_known("preset", preset, PRESETS)
+
+    merged: dict[str, Any] = {}
+    for layer in (PRESETS[preset] if preset else {}, from_file, flags or {}):
+        if any(name in layer for name in _BUDGETS):  # either form replaces both
+            merged.update(dict.fromkeys(_BUDGETS))
+        merged.update(layer)
+    return Settings(**merged)
+
+
+def _read_toml(path: Path) -> dict[str, object]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from error
+
+    known = ["preset", *(setting.name for setting in fields(Settings))]
+    values: dict[str, object] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise SettingsError(f"{path} has a table [{key}]; put settings at the top level")
+        require_known(f"setting in {path}:", name, known)
+        if name in values:
+            raise SettingsError(f"{path} sets {name} twice")
+        values[name] = value
+    return values

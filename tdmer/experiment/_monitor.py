@@ -1,0 +1,23 @@
+"""How a run reports its progress."""
+
+from tdmer.experiment._results import TaskResult
+from tdmer.learners._base import Stage, Task
+
+
+class Monitor:
+    """Ignores everything; a subclass shows what it wants."""
+
+    def work_planned(self, images: int) -> None:
+        """About this many training images remain to be drawn. Called before each task."""
+
+    def epoch_started(self, task: Task, stage: Stage, epoch: int, epochs: int) -> None:
+        """`epoch` counts from 0."""
+
+    def step_finished(self, images: int) -> None:
+        """A step on this many images has been queued on the device."""
+
+    def epoch_finished(self, loss: float) -> None:
+        """`loss` is the mean over the epoch's images."""
+
+    def task_finished(self, task: Task, result: TaskResult) -> None:
+        """The task has been learnt and scored."""

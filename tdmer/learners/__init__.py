@@ -1,0 +1,1 @@
+"""Learners: each says how its model grows, and declares its stages and losses."""

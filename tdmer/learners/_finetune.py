@@ -1,0 +1,19 @@
+"""Fine-tuning: the lower bound, which does nothing against forgetting."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._schedule import SteppedSGD
+from tdmer.models._classifier import Outputs
+
+
+class Finetune(Learner):
+    """Cross-entropy over the new classes' logits alone."""
+
+    uses_memory = False
+    later_schedule = SteppedSGD(epochs=80, milestones=(40, 70), weight_decay=2e-4)
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        old = task.old_classes
+        return F.cross_entropy(outputs.logits[:, old:], batch.labels - old, reduction="none")
