@@ -1,0 +1,52 @@
+"""A section of a file: the codes of some images under one codec."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs._base import Codec
+from tdmer.codecs._files import RESTORE, UPGRADE, check_names
+from tdmer.codecs._registry import CODECS
+from tdmer.ops._checks import check_image_shape, check_integer
+from tdmer.ops._layout import ImageShape
+
+
+def describe_section(codec: Codec, count: int) -> dict[str, Any]:
+    return {
+        "codec": codec.name,
+        "parameters": dataclasses.asdict(codec),
+        "table_version": codec._table_version,
+        "count": count,
+    }
+
+
+def parse_section(section: Any) -> tuple[Codec, int]:
+    """The inverse of `describe_section`."""
+    check_names(section, ("codec", "parameters", "table_version", "count"), "section fields")
+    name, version = section["codec"], section["table_version"]
+    if name not in CODECS:
+        raise ValueError(f"its codec {name!r} is none of {sorted(CODECS)}. {UPGRADE}")
+    codec_type = CODECS[name]
+    if version != codec_type._table_version:
+        raise ValueError(f"it needs version {version!r} of the {name} tables. {UPGRADE}")
+    parameters = [field.name for field in dataclasses.fields(codec_type)]
+    check_names(section["parameters"], parameters, f"{name} parameters")
+    return codec_type(**section["parameters"]), check_integer(section["count"], "count", 0)
+
+
+def parse_image_shape(value: Any) -> ImageShape:
+    if not isinstance(value, list) or len(value) != 3:
+        raise ValueError(f"its image shape {value!r} is not [C, H, W]. {RESTORE}")
+    return check_image_shape([check_integer(size, "an image size", 1) for size in value])
+
+
+def split_codes(data: Tensor, count: int, code_bytes: int) -> Tensor:
+    """View a section's bytes as (count, code_bytes), if that is what it holds."""
+    if data.dtype != torch.uint8 or data.shape != (count * code_bytes,):
+        raise ValueError(
+            f"it declares {count} images of {code_bytes} bytes, but holds a {data.dtype} tensor "
+            f"of shape {tuple(data.shape)}. {RESTORE}"
+        )
+    return data.view(count, code_bytes)
