@@ -1,0 +1,38 @@
+"""How many raw and coded exemplars a class's bytes buy."""
+
+import math
+from typing import NamedTuple
+
+from tdmer.codecs._base import Codec
+from tdmer.ops._layout import ImageShape
+
+
+class Quota(NamedTuple):
+    raw: int
+    coded: int
+
+
+def saves_bytes(codec: Codec, image_shape: ImageShape) -> bool:
+    return codec._code_bytes(image_shape) < math.prod(image_shape)
+
+
+def plan_quota(
+    class_bytes: int, image_shape: ImageShape, codec: Codec, raw_fraction: float
+) -> Quota:
+    """round(raw_fraction · class_bytes / CHW) raw images, as far as they fit, then codes.
+
+    Where a code is no smaller than the image, as with `Raw`, every exemplar is raw.
+    """
+    image_bytes, code_bytes = math.prod(image_shape), codec._code_bytes(image_shape)
+    smallest = min(image_bytes, code_bytes)
+    if class_bytes < smallest:
+        raise ValueError(
+            f"The budget is too small for one image per class: a class gets {class_bytes} bytes, "
+            f"and an image of shape {tuple(image_shape)} needs {smallest} with {codec}. "
+            "Raise the budget, or compress more."
+        )
+    raw = class_bytes // image_bytes
+    if not saves_bytes(codec, image_shape):
+        return Quota(raw, 0)
+    raw = min(raw, round(raw_fraction * class_bytes / image_bytes))
+    return Quota(raw, (class_bytes - raw * image_bytes) // code_bytes)

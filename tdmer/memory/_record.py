@@ -1,0 +1,84 @@
+"""An arena's content as the tensors of a file: the class table and two sections."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs import Raw
+from tdmer.codecs._base import Codec
+from tdmer.codecs._files import RESTORE, Record, check_names
+from tdmer.codecs._sections import describe_section, parse_image_shape, parse_section, split_codes
+from tdmer.memory._arena import CODED, COLUMNS, RAW, Arena, ClassContent, exemplar_bytes
+from tdmer.ops._layout import ImageShape
+
+
+class Exemplars(NamedTuple):
+    codec: Codec
+    image_shape: ImageShape | None  # None exactly when there are no classes
+    classes: list[ClassContent]
+
+
+def pack_exemplars(arena: Arena) -> Record:
+    """The bytes in use, copied to the CPU without the gaps between them."""
+    shape = arena.image_shape
+    classes = [] if shape is None else [arena.read(row, shape) for row in range(len(arena.table))]
+    fields = {
+        "image_shape": None if shape is None else list(shape),
+        "sections": {
+            "raw": describe_section(Raw(), int(arena.table[:, RAW].sum())),
+            "coded": describe_section(arena.codec, int(arena.table[:, CODED].sum())),
+        },
+    }
+    tensors = {
+        "classes": torch.from_numpy(arena.table.copy()),
+        "raw.data": _join([content.raw for content in classes]),
+        "coded.data": _join([content.coded for content in classes]),
+    }
+    return Record(fields, tensors)
+
+
+def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exemplars:
+    """Views of `tensors` by class, once the table is found to describe exactly what they hold."""
+    check_names(fields["sections"], ("raw", "coded"), "sections")
+    raw_codec, raw_count = parse_section(fields["sections"]["raw"])
+    codec, coded_count = parse_section(fields["sections"]["coded"])
+    check_names(tensors, ("classes", "raw.data", "coded.data"), "tensors")
+    if raw_codec != Raw():
+        raise ValueError(f"its raw section has the codec {raw_codec}. {RESTORE}")
+    rows = _parse_table(tensors["classes"])
+    raw_counts, coded_counts = [row[RAW] for row in rows], [row[CODED] for row in rows]
+    if (sum(raw_counts), sum(coded_counts)) != (raw_count, coded_count):
+        raise ValueError(
+            f"its class table declares {sum(raw_counts)} raw and {sum(coded_counts)} coded "
+            f"exemplars, but its sections {raw_count} and {coded_count}. {RESTORE}"
+        )
+
+    shape = parse_image_shape(fields["image_shape"]) if rows else None
+    image_bytes, code_bytes = (0, 0) if shape is None else exemplar_bytes(codec, shape)
+    raw = split_codes(tensors["raw.data"], raw_count, image_bytes).split(raw_counts)
+    coded = split_codes(tensors["coded.data"], coded_count, code_bytes).split(coded_counts)
+    classes = [
+        ClassContent(label, raw[row], coded[row], *history)
+        for row, (label, _, _, *history) in enumerate(rows)
+    ]
+    return Exemplars(codec, shape, classes)
+
+
+def _parse_table(table: Tensor) -> list[list[int]]:
+    if table.dtype != torch.int64 or table.shape[1:] != (len(COLUMNS),):
+        raise ValueError(f"its class table is not int64 (K, {len(COLUMNS)}). {RESTORE}")
+    rows = table.tolist()  # Python integers, so that sums cannot overflow
+    labels = set()
+    for label, raw, coded, seen, tested, passed in rows:
+        if min(raw, coded) < 0 or raw + coded > seen or not coded <= passed <= tested <= seen:
+            raise ValueError(f"its counts for class {label} are impossible. {RESTORE}")
+        if label in labels:
+            raise ValueError(f"its class table lists class {label} twice. {RESTORE}")
+        labels.add(label)
+    return rows
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    empty = torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.cat([empty, *(part.flatten().cpu() for part in parts)])

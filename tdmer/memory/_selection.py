@@ -1,0 +1,166 @@
+"""Choosing the exemplars of the classes that an `add` touches.
+
+A class's images stand in one random order. The first are kept raw, and the next that are within
+the error limit are kept coded. Stored exemplars are thus the front of that order, and new images
+join it at random places, which keeps old and new ones with equal probability.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdmer.codecs import Codec
+from tdmer.memory._arena import ClassContent
+from tdmer.memory._herding import herd
+from tdmer.memory._quota import Quota
+from tdmer.ops._layout import ImageShape
+
+_ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
+
+
+class Selection:
+    """One class's choice between its stored exemplars and its `members` among `images`.
+
+    Candidates are numbered: stored raw images, then stored codes, then the new members. What is
+    chosen waits on the CPU, so that the device holds no second copy of the memory.
+    """
+
+    def __init__(
+        self,
+        stored: ClassContent,
+        images: Tensor,
+        members: np.ndarray,
+        features: Tensor | None,
+        quota: Quota,
+        rng: np.random.Generator,
+    ) -> None:
+        self._stored, self._images, self._members = stored, images, members
+        self._first_code = len(stored.raw)
+        self._first_new = len(stored.raw) + len(stored.coded)
+        self._tested, self._passed = stored.tested, stored.passed
+        self._missing = quota.coded
+        self._rejected = False
+        self._codes = [stored.coded[:0].cpu()]
+        self._round = np.empty(0, dtype=np.int64)
+
+        order = _random_order(stored, len(members), rng)
+        raw_places = np.flatnonzero(~self._is_code(order))[: quota.raw]
+        self._raw, self._queue = order[raw_places], np.delete(order, raw_places)
+        if features is not None:
+            self._herd_new_raw(features, rng)
+
+    @property
+    def finished(self) -> bool:
+        return self._missing == 0 or len(self._queue) == 0
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the error limit left room for codes unused."""
+        return self._rejected and self._missing > 0
+
+    def start_round(self, limit: int, device: torch.device) -> Tensor:
+        """Take as many candidates as should fill the quota; return those to encode, as rows."""
+        pass_rate = (self._passed + 1) / (self._tested + 1)
+        count = min(math.ceil(self._missing / pass_rate), limit)
+        self._round, self._queue = self._queue[:count], self._queue[count:]
+        return self._pixels(self._round[~self._is_code(self._round)], device)
+
+    def finish_round(self, codes: Tensor, passed: Tensor) -> None:
+        """Keep, in order, the round's stored codes and those of its new `codes` that passed."""
+        is_code = self._is_code(self._round)
+        rows = np.empty((len(self._round), codes.shape[1]), dtype=np.uint8)
+        rows[is_code] = _gather(self._stored.coded, self._round[is_code] - self._first_code).cpu()
+        rows[~is_code] = codes.numpy()
+        keep = is_code.copy()
+        keep[~is_code] = passed.numpy()
+        self._codes.append(torch.from_numpy(rows[np.flatnonzero(keep)[: self._missing]]))
+        self._missing -= len(self._codes[-1])
+        self._tested += len(passed)
+        self._passed += int(passed.sum())
+        self._rejected |= not keep.all()
+
+    def content(self) -> ClassContent:
+        raw = self._pixels(self._raw, torch.device("cpu"))
+        seen = self._stored.seen + len(self._members)
+        coded = torch.cat(self._codes)
+        return ClassContent(self._stored.label, raw, coded, seen, self._tested, self._passed)
+
+    def _is_code(self, candidates: np.ndarray) -> np.ndarray:
+        return (self._first_code <= candidates) & (candidates < self._first_new)
+
+    def _herd_new_raw(self, features: Tensor, rng: np.random.Generator) -> None:
+        """Give the raw places that new images won to herded ones; the others stay at random."""
+        is_new = self._raw >= self._first_new
+        if is_new.any():
+            picks = herd(_gather(features, self._members), int(is_new.sum()))
+            others = rng.permutation(np.delete(np.arange(len(self._members)), picks))
+            self._raw[is_new] = self._first_new + picks
+            self._queue[self._queue >= self._first_new] = self._first_new + others
+
+    def _pixels(self, candidates: np.ndarray, device: torch.device) -> Tensor:
+        """The (N, C·H·W) pixels of stored raw images and new ones."""
+        is_new = candidates >= self._first_new
+        new = _gather(self._images, self._members[candidates[is_new] - self._first_new])
+        new = new.flatten(1).to(device)
+        if is_new.all():
+            return new
+        old = _gather(self._stored.raw, candidates[~is_new]).to(device)
+        old_then_new = np.argsort(is_new, kind="stable")
+        return _gather(torch.cat([old, new]), np.argsort(old_then_new))
+
+
+def fill_coded(
+    selections: Sequence[Selection],
+    codec: Codec,
+    image_shape: ImageShape,
+    max_error: float | None,
+    device: torch.device,
+) -> None:
+    """Encode candidates on `device`, many classes at a time, until each is full or has no more."""
+    limit = max(1, _ENCODE_BYTES // math.prod(image_shape))
+    while selections := [selection for selection in selections if not selection.finished]:
+        for group, pixels in _start_rounds(selections, limit, device):
+            codes, errors = codec._encode(torch.cat(pixels).unflatten(1, image_shape))
+            passed = errors.cpu().double() <= (math.inf if max_error is None else max_error)
+            counts = [len(rows) for rows in pixels]
+            parts = zip(group, codes.cpu().split(counts), passed.split(counts), strict=True)
+            for selection, class_codes, class_passed in parts:
+                selection.finish_round(class_codes, class_passed)
+
+
+def _start_rounds(
+    selections: Sequence[Selection], limit: int, device: torch.device
+) -> Iterator[tuple[list[Selection], list[Tensor]]]:
+    """Start a round of each selection, in groups of about `limit` images."""
+    group, pixels, count = [], [], 0
+    for selection in selections:
+        group.append(selection)
+        pixels.append(selection.start_round(limit, device))
+        count += len(pixels[-1])
+        if count >= limit or selection is selections[-1]:
+            yield group, pixels
+            group, pixels, count = [], [], 0
+
+
+def _random_order(stored: ClassContent, new_count: int, rng: np.random.Generator) -> np.ndarray:
+    """Candidate numbers, sorted as if every image ever seen had drawn an exponential key.
+
+    The stored raw images had the smallest keys of all. The stored codes had the smallest of the
+    other images within the error limit, whose number is estimated from those that were tested.
+    """
+    raw_count, coded_count = len(stored.raw), len(stored.coded)
+    eligible = (stored.seen - raw_count) * stored.passed / max(stored.tested, 1)
+    # The gap up to the next smallest of n exponential keys is exponential with rate n.
+    rates = np.concatenate(
+        [stored.seen - np.arange(raw_count), max(eligible, coded_count) - np.arange(coded_count)]
+    )
+    stored_keys = np.cumsum(rng.standard_exponential(len(rates)) / rates)
+    keys = np.concatenate([stored_keys, rng.standard_exponential(new_count)])
+    return np.argsort(keys, kind="stable")
+
+
+def _gather(rows: Tensor, index: np.ndarray) -> Tensor:
+    return rows[torch.from_numpy(index).to(rows.device)]

@@ -1,0 +1,51 @@
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tdmer.memory._herding import herd
+from tests.memory.tagged import contents, memory_for, tagged
+
+
+def herd_by_definition(features, count):
+    unit = torch.nn.functional.normalize(features.double())
+    picks = []
+    for k in range(1, count + 1):
+        distances = (unit.mean(0) - (unit[picks].sum(0) + unit) / k).norm(dim=1)
+        distances[picks] = torch.inf
+        picks.append(int(distances.argmin()))
+    return picks
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.integers(3, 40), st.integers(2, 20), st.booleans(), st.integers(0, 1000))
+def test_picks_follow_the_definition(count, width, with_zero_row, seed):
+    generator = torch.Generator().manual_seed(seed)
+    features = torch.randn(count, width, generator=generator) + 0.3
+    features *= torch.rand(count, 1, generator=generator) * 100
+    if with_zero_row:
+        features = torch.cat([features, torch.zeros(1, width)])
+    assert herd(features, count - 2).tolist() == herd_by_definition(features, count - 2)
+
+
+def test_ties_go_to_the_lowest_index():
+    row = torch.randn(1, 37, generator=torch.Generator().manual_seed(0))
+    assert herd(row.expand(23, -1), 23).tolist() == list(range(23))
+    assert herd(torch.zeros(5, 3), 5).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_the_memory_herds_each_class_and_codes_the_others():
+    features = torch.randn(80, 8, generator=torch.Generator().manual_seed(1)).requires_grad_()
+    memory = memory_for(raw=6, coded=34, classes=2)
+    memory.add(tagged(range(80)), torch.arange(80) % 2, features)
+    for label, (raw, coded) in contents(memory).items():
+        assert raw == [2 * i + label for i in herd_by_definition(features.detach()[label::2], 6)]
+        assert sorted(raw + coded) == list(range(label, 80, 2))
+        assert coded != sorted(coded)
+
+
+def test_features_may_be_numpy_or_half_precision():
+    features = torch.randn(20, 8, generator=torch.Generator().manual_seed(2)).bfloat16()
+    for given_features in (features, features.float().numpy()[:, ::-1]):
+        memory = memory_for(raw=5, coded=0)
+        memory.add(tagged(range(20)), [0] * 20, given_features)
+        assert contents(memory)[0][0] == herd_by_definition(features, 5)
