@@ -1,0 +1,83 @@
+// Bringing an image into a block as 4x4 patches, and comparing it with its code.
+#pragma once
+
+#include "cuda/als_state.cuh"
+
+namespace tdmer::cuda {
+
+// Returns the sum of the squared pixels, after a barrier.
+__device__ __forceinline__ uint64_t stage_image(const AlsState& s, const Images& images,
+                                                int64_t image) {
+  const uint8_t* data = images.data + image * images.image_stride;
+  uint64_t energy = 0;
+  s.for_each(s.channels * s.height_quads * s.width_quads, [&](unsigned i) {
+    const int line = i / s.width_quads, left = i % s.width_quads * kQuad;
+    const int channel = line / s.height_quads, top = line % s.height_quads * kQuad;
+    uint32_t words[kQuad] = {}, squares = 0;
+#pragma unroll
+    for (int y = 0; y < kQuad; ++y) {
+#pragma unroll
+      for (int x = 0; x < kQuad; ++x) {
+        if (top + y >= s.height || left + x >= s.width) continue;
+        const uint32_t pixel =
+            data[channel * images.channel_stride + (top + y) * images.row_stride +
+                 (left + x) * images.column_stride];
+        words[y] |= pixel << 8 * x;
+        squares += pixel * pixel;
+      }
+    }
+    s.patches[line * s.patch_pitch + left / kQuad] = {words[0], words[1], words[2], words[3]};
+    energy += squares;
+  });
+  return s.block_sum(energy);
+}
+
+// The sum of squared differences from the decoded pixels, after write_code(). The arithmetic is
+// that of decode_tile(), so this is the error of the very pixels that a decoder returns.
+__device__ __forceinline__ uint64_t squared_error(const AlsState& s) {
+  uint64_t total = 0;
+  s.for_each(s.channels * s.height_quads * s.width_quads, [&](unsigned i) {
+    const int line = i / s.width_quads, patch_column = i % s.width_quads;
+    const float* a = s.factor(kModeA) + line / s.height_quads * s.pitch;
+    const float* b = s.factor(kModeB) + line % s.height_quads * kQuad * s.pitch;
+    const float* c = s.factor(kModeC) + patch_column * kQuad * s.pitch;
+    // Rows of c that are four apart share banks, so neighbours take their columns in other orders.
+    const auto column = [&](int x) { return (x + patch_column / 2) % kQuad; };
+
+    float sums[kQuad][kQuad] = {};
+#pragma unroll 1
+    for (int r = 0; r < s.padded_rank; r += kQuad) {
+      float amplitudes[kQuad], columns[kQuad][kQuad];
+      load_floats(a + r, amplitudes);
+#pragma unroll
+      for (int x = 0; x < kQuad; ++x) load_floats(c + column(x) * s.pitch + r, columns[x]);
+#pragma unroll
+      for (int y = 0; y < kQuad; ++y) {
+        float row[kQuad];
+        load_floats(b + y * s.pitch + r, row);
+#pragma unroll
+        for (int k = 0; k < kQuad; ++k) {
+          const float scale = amplitudes[k] * row[k];
+#pragma unroll
+          for (int x = 0; x < kQuad; ++x) sums[y][x] = fmaf(scale, columns[x][k], sums[y][x]);
+        }
+      }
+    }
+
+    const uint4 patch = s.patches[line * s.patch_pitch + patch_column];
+    int squares = 0;
+#pragma unroll
+    for (int y = 0; y < kQuad; ++y) {
+#pragma unroll
+      for (int x = 0; x < kQuad; ++x) {
+        const int difference =
+            static_cast<int>(round_to_pixel(sums[y][x])) - patch_pixel(patch, y, column(x));
+        squares += difference * difference;
+      }
+    }
+    total += squares;
+  });
+  return s.block_sum(total);
+}
+
+}  // namespace tdmer::cuda

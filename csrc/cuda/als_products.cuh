@@ -1,0 +1,191 @@
+// The matrix products of a sweep: the image times a factor, and the normal equations.
+// Each output is summed by one thread in a fixed order. None of these functions has a barrier.
+#pragma once
+
+#include "cuda/als_state.cuh"
+
+namespace tdmer::cuda {
+
+// projected[c][i][r] = sum over k of pixel(c, i, k) * factor[k][r], where i runs along kMode and
+// k along the image's other side. A 4x4 patch is one 16-byte load and serves both directions, so
+// the image is stored once. A thread's quads are interleaved with its neighbours', which keeps
+// the warp's reads of the factor contiguous.
+template <Mode kMode, int kQuads>
+__device__ __forceinline__ void project(const AlsState& s) {
+  constexpr bool kRows = kMode == kModeB;
+  const int lines = kRows ? s.height_quads : s.width_quads;
+  const int depth = kRows ? s.width_quads : s.height_quads;
+  const int patch_step = kRows ? 1 : s.patch_pitch;
+  const int groups = (s.rank_quads + kQuads - 1) / kQuads;
+
+  s.for_each(s.channels * lines * groups, [&](unsigned tile) {
+    const int group = tile % groups, line = tile / groups;
+    const uint4* patches =
+        s.patches + (kRows ? line * s.patch_pitch
+                           : line / lines * s.height_quads * s.patch_pitch + line % lines);
+    const float* factor = s.factor(kRows ? kModeC : kModeB) + group * kQuad;
+    // A quad past the rank repeats the first, and is not stored.
+    const auto in_rank = [&](int q) {
+      return s.rank_quads % kQuads == 0 || group + q * groups < s.rank_quads;
+    };
+
+    float sums[kQuad][kQuads][kQuad] = {};
+    uint4 next = patches[0];
+#pragma unroll 1
+    for (int step = 0; step < depth; ++step, factor += kQuad * s.pitch) {
+      const uint4 patch = next;
+      next = patches[min(step + 1, depth - 1) * patch_step];  // in flight during the arithmetic
+#pragma unroll
+      for (int k = 0; k < kQuad; ++k) {
+        float pixels[kQuad];
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          pixels[i] = static_cast<float>(patch_pixel(patch, kRows ? i : k, kRows ? k : i));
+        }
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q) {
+          float entries[kQuad];
+          load_floats(factor + k * s.pitch + (in_rank(q) ? q * groups * kQuad : 0), entries);
+#pragma unroll
+          for (int i = 0; i < kQuad; ++i) add_multiple(pixels[i], entries, sums[i][q]);
+        }
+      }
+    }
+
+    float* out = s.projected + line * kQuad * s.padded_rank + group * kQuad;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+#pragma unroll
+      for (int q = 0; q < kQuads; ++q) {
+        if (in_rank(q)) store_quad(out + i * s.padded_rank + q * groups * kQuad, sums[i][q]);
+      }
+    }
+  });
+}
+
+// Overwrites a with its right-hand side: sum over h of projected[c][h][r] * b[h][r].
+__device__ __forceinline__ void write_channel_target(const AlsState& s) {
+  const int rows = s.padded_size(kModeB);
+  s.for_each(s.channels * s.padded_rank, [&](unsigned i) {
+    const int channel = i / s.padded_rank, r = i % s.padded_rank;
+    const float* projected = s.projected + channel * rows * s.padded_rank + r;
+    const float* b = s.factor(kModeB) + r;
+    float sum = 0.0f;
+#pragma unroll 16
+    for (int h = 0; h < rows; ++h) sum = fmaf(projected[h * s.padded_rank], b[h * s.pitch], sum);
+    s.factor(kModeA)[channel * s.pitch + r] = sum;
+  });
+}
+
+// Overwrites b or c with its right-hand side: sum over channels of projected[c][i][r] * a[c][r].
+template <Mode kMode>
+__device__ __forceinline__ void write_side_target(const AlsState& s) {
+  s.for_each(s.size(kMode) * s.rank_quads, [&](unsigned i) {
+    const int row = i / s.rank_quads, column = i % s.rank_quads * kQuad;
+    float sums[kQuad] = {};
+#pragma unroll
+    for (int channel = 0; channel < kMaxChannels; ++channel) {
+      if (channel >= s.channels) break;
+      float projected[kQuad], a[kQuad];
+      load_floats(s.projected + (channel * s.padded_size(kMode) + row) * s.padded_rank + column,
+                  projected);
+      load_floats(s.factor(kModeA) + channel * s.pitch + column, a);
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) sums[j] = fmaf(projected[j], a[j], sums[j]);
+    }
+    store_quad(s.factor(kMode) + row * s.pitch + column, sums);
+  });
+}
+
+// kRows x 4 entries of a symmetric matrix.
+template <int kRows>
+struct GramTile {
+  int row, column;
+  float values[kRows][kQuad];
+
+  __device__ __forceinline__ void compute(const AlsState& s, Mode mode) {
+    const float* factor = s.factor(mode);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) values[i][j] = 0.0f;
+    }
+#pragma unroll 4
+    for (int k = 0; k < s.size(mode); ++k, factor += s.pitch) {
+      float left[kRows], right[kQuad];
+      if constexpr (kRows == 1) {
+        left[0] = factor[row];
+      } else {
+        load_floats(factor + row, left);
+      }
+      load_floats(factor + column, right);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) add_multiple(left[i], right, values[i]);
+    }
+  }
+
+  __device__ __forceinline__ void load(const AlsState& s, const float* matrix) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load_floats(matrix + (row + i) * s.pitch + column, values[i]);
+  }
+
+  __device__ __forceinline__ void store(const AlsState& s, float* matrix) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) store_quad(matrix + (row + i) * s.pitch + column, values[i]);
+  }
+};
+
+// Calls work(tile) over the lower triangle of 4x4 blocks, always with the same thread for a tile.
+template <int kRows, typename Work>
+__device__ __forceinline__ void for_each_gram_tile(const AlsState& s, Work work) {
+  constexpr int kTilesPerBlock = kQuad / kRows;
+  s.for_each(s.rank_quads * (s.rank_quads + 1) / 2 * kTilesPerBlock, [&](unsigned i) {
+    // Block row n starts at block n(n + 1)/2. Adding 2 for 1 keeps the root clear of integers.
+    const int block = i / kTilesPerBlock;
+    const float radicand = static_cast<float>(8 * block + 2);
+    const int block_row = (static_cast<int>(radicand * rsqrtf(radicand)) - 1) / 2;
+    GramTile<kRows> tile;
+    tile.row = block_row * kQuad + i % kTilesPerBlock * kRows;
+    tile.column = (block - block_row * (block_row + 1) / 2) * kQuad;
+    work(tile);
+  });
+}
+
+// c's Gram matrix serves the systems of both a and b.
+template <int kRows>
+__device__ __forceinline__ void write_gram_c(const AlsState& s) {
+  for_each_gram_tile<kRows>(s, [&](GramTile<kRows>& tile) {
+    tile.compute(s, kModeC);
+    tile.store(s, s.gram_c);
+  });
+}
+
+// The elementwise product of the other two modes' Gram matrices, with a raised diagonal.
+template <Mode kMode, int kRows>
+__device__ __forceinline__ void write_system(const AlsState& s, float ridge) {
+  for_each_gram_tile<kRows>(s, [&](GramTile<kRows>& tile) {
+    GramTile<kRows> other = {tile.row, tile.column, {}};
+    tile.compute(s, kMode == kModeB ? kModeA : kModeB);
+    if constexpr (kMode == kModeC) {
+      other.compute(s, kModeA);
+    } else {
+      other.load(s, s.gram_c);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        float& value = tile.values[i][j];
+        value *= other.values[i][j];
+        if ((kRows == 1 || i == j) && tile.row + i == tile.column + j) {
+          const float added = fmaf(kDiagonalGain, value, ridge);
+          s.floors[tile.row + i] = added;
+          value += added;
+        }
+      }
+    }
+    tile.store(s, s.system);
+  });
+}
+
+}  // namespace tdmer::cuda

@@ -1,0 +1,51 @@
+// Small arithmetic shared by the kernels: vector loads, bfloat16 and warp reductions.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device.h"
+#include "cuda/intrinsics.cuh"
+
+namespace tdmer::cuda {
+
+// Copies kCount floats from a 16-byte aligned address into registers.
+template <int kCount>
+__device__ __forceinline__ void load_floats(const float* source, float (&values)[kCount]) {
+  static_assert(kCount % 4 == 0);
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float4 quad = *reinterpret_cast<const float4*>(source + i);
+    values[i] = quad.x, values[i + 1] = quad.y, values[i + 2] = quad.z, values[i + 3] = quad.w;
+  }
+}
+
+__device__ __forceinline__ void store_quad(float* target, const float* values) {
+  *reinterpret_cast<float4*>(target) = make_float4(values[0], values[1], values[2], values[3]);
+}
+
+// sums += scale * values
+template <int kCount>
+__device__ __forceinline__ void add_multiple(float scale, const float (&values)[kCount],
+                                             float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = fmaf(scale, values[i], sums[i]);
+}
+
+// The bits of the nearest bfloat16, ties to even.
+__device__ __forceinline__ uint16_t round_to_bfloat16(float value) {
+  if (value != value) return 0x7fc0;
+  const uint32_t bits = __float_as_uint(value);
+  return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+
+// Every lane receives the result, and the order of operations is fixed.
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value warp_reduce(Value value, Combine combine) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+}  // namespace tdmer::cuda
