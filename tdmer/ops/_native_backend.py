@@ -82,7 +82,7 @@ class NativeBackend:
     def _launch(
         self, op: int, kernel: Callable[..., None], shape: tuple[int, ...], out: Tensor, *rest: Any
     ) -> None:
-        """Run on the output's device. Threads and stream are read anew, since callers change them."""
+        """Run on the output's device, with the threads and stream that are current now."""
         threads = torch.get_num_threads()
         with torch.cuda.device_of(out):
             stream = torch.cuda.current_stream().cuda_stream if out.is_cuda else 0

@@ -1,0 +1,35 @@
+# tdmer_cpu: the same kernels once per instruction set, and the dispatch between them.
+set(cpu_dir ${CMAKE_CURRENT_LIST_DIR}/cpu)
+add_library(tdmer_cpu STATIC ${cpu_dir}/dispatch.cpp)
+target_include_directories(tdmer_cpu PUBLIC ${cpu_dir}/..)
+
+function(add_instruction_set name)
+  set(sources batch.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp reconstruct.cpp)
+  list(TRANSFORM sources PREPEND ${cpu_dir}/)
+  add_library(tdmer_${name} OBJECT ${sources})
+  target_include_directories(tdmer_${name} PRIVATE ${cpu_dir}/..)
+  target_compile_definitions(tdmer_${name} PRIVATE TDMER_ISA=${name})
+  target_compile_options(tdmer_${name} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(tdmer_cpu PRIVATE $<TARGET_OBJECTS:tdmer_${name}>)
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  if(NOT DEFINED TDMER_AVX512_FLAGS)
+    set(TDMER_AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  endif()
+  add_instruction_set(avx2 -mavx2 -mfma)
+  # GCC 12 warns about the undefined vectors in its own AVX-512 headers.
+  add_instruction_set(avx512 ${TDMER_AVX512_FLAGS} -Wno-uninitialized
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_definitions(tdmer_cpu PRIVATE TDMER_X86_LEVELS)
+endif()
+
+# GCC on Linux shares torch's libgomp. Elsewhere a second OpenMP runtime would clash with torch's.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP REQUIRED)
+  target_link_libraries(tdmer_cpu PRIVATE OpenMP::OpenMP_CXX)
+else()
+  find_package(Threads REQUIRED)
+  target_link_libraries(tdmer_cpu PRIVATE Threads::Threads)
+endif()

@@ -1,0 +1,83 @@
+// Turns each instruction set's one-image kernels into a threaded table. Built for the baseline.
+#include "cpu/dispatch.h"
+
+#include <stdexcept>
+
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+namespace tdmer::cpu {
+namespace {
+
+constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 30;
+
+// Decoding is so quick that a thread pays for its waking only with many pixels.
+constexpr int64_t kPixelsPerThread = 1 << 15;
+
+int team_size(Op op, const Shape& shape, int64_t count, int threads, int64_t scratch_bytes) {
+  const bool fits = op == Op::kCpAls || op == Op::kEncode;
+  const int64_t pixels = shape.channels * shape.height * shape.width;
+  const int64_t worthwhile = fits ? count : count / ((kPixelsPerThread + pixels - 1) / pixels);
+  const int64_t affordable = kMaxWorkspaceBytes / std::max<int64_t>(scratch_bytes, 1);
+  return std::max<int64_t>(1, std::min<int64_t>({threads, worthwhile, affordable}));
+}
+
+template <const ImageKernels& kIsa>
+struct Threaded {
+  static int64_t workspace_bytes(Op op, const Shape& shape, int64_t count, int threads) {
+    const int64_t bytes = kIsa.scratch_bytes(op, shape);
+    return bytes * team_size(op, shape, count, threads, bytes);
+  }
+
+  template <class Params>
+  static void run(Op op, void (*kernel)(const Params&, int64_t, void*), const Params& params,
+                  int64_t count, const Launch& launch) {
+    const int64_t bytes = kIsa.scratch_bytes(op, params.shape);
+    const int threads = team_size(op, params.shape, count, launch.threads, bytes);
+    parallel_for(count, threads, [&](int64_t image, int thread) {
+      kernel(params, image, static_cast<char*>(launch.workspace) + thread * bytes);
+    });
+  }
+
+  static constexpr KernelTable kTable = {
+      workspace_bytes,
+      [](const CpAlsParams& params, const Launch& launch) {
+        run(Op::kCpAls, kIsa.cp_als, params, params.images.count, launch);
+      },
+      [](const EncodeParams& params, const Launch& launch) {
+        run(Op::kEncode, kIsa.encode, params, params.images.count, launch);
+      },
+      [](const QuantizeParams& params, const Launch& launch) {
+        run(Op::kQuantize, kIsa.quantize, params, params.count, launch);
+      },
+      [](const ReconstructParams& params, const Launch& launch) {
+        run(Op::kReconstruct, kIsa.reconstruct, params, params.count, launch);
+      },
+      [](const BatchParams& params, const Launch& launch) {
+        run(Op::kBatch, kIsa.batch, params, params.count, launch);
+      },
+  };
+};
+
+}  // namespace
+
+const KernelTable& kernels(const std::string& level) {
+  if (level == "baseline") return Threaded<baseline::kImageKernels>::kTable;
+#if defined(TDMER_X86_LEVELS)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (level == "avx2") {
+    if (!has_avx2) throw std::runtime_error("this CPU lacks AVX2 or FMA");
+    return Threaded<avx2::kImageKernels>::kTable;
+  }
+  if (level == "avx512") {
+    if (!(has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))) {
+      throw std::runtime_error("this CPU lacks AVX-512 (F, BW, DQ and VL)");
+    }
+    return Threaded<avx512::kImageKernels>::kTable;
+  }
+#endif
+  throw std::runtime_error("this build has no " + level + " kernels, which need x86-64");
+}
+
+}  // namespace tdmer::cpu

@@ -1,0 +1,26 @@
+#include "cpu/isa.h"
+
+#include "cpu/kernels.h"
+
+namespace tdmer::cpu::TDMER_ISA {
+namespace {
+
+int64_t scratch_bytes(Op op, const Shape& shape) {
+  switch (op) {
+    case Op::kCpAls:
+    case Op::kEncode:
+      return fit_scratch_bytes(shape);
+    case Op::kReconstruct:
+      return decode_scratch_bytes(shape);
+    case Op::kBatch:
+      return batch_scratch_bytes(shape);
+    default:
+      return 0;
+  }
+}
+
+}  // namespace
+
+const ImageKernels kImageKernels = {scratch_bytes, cp_als, encode, quantize, reconstruct, batch};
+
+}  // namespace tdmer::cpu::TDMER_ISA

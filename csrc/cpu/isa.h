@@ -1,0 +1,28 @@
+// The kernels of one instruction set. Each call handles one image on one thread, which is why the
+// thread count and the rest of the batch cannot change its bytes.
+#pragma once
+
+#include "params.h"
+
+namespace tdmer::cpu {
+
+struct ImageKernels {
+  int64_t (*scratch_bytes)(Op op, const Shape& shape);  // for each thread, a multiple of 64
+  void (*cp_als)(const CpAlsParams&, int64_t image, void* scratch);
+  void (*encode)(const EncodeParams&, int64_t image, void* scratch);
+  void (*quantize)(const QuantizeParams&, int64_t image, void* scratch);
+  void (*reconstruct)(const ReconstructParams&, int64_t image, void* scratch);
+  void (*batch)(const BatchParams&, int64_t image, void* scratch);
+};
+
+namespace baseline {
+extern const ImageKernels kImageKernels;
+}
+namespace avx2 {
+extern const ImageKernels kImageKernels;
+}
+namespace avx512 {
+extern const ImageKernels kImageKernels;
+}
+
+}  // namespace tdmer::cpu

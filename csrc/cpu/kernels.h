@@ -1,0 +1,52 @@
+// What the files of one instruction set share.
+#pragma once
+
+#include "cpu/simd.h"
+#include "params.h"
+
+namespace tdmer::cpu::TDMER_ISA {
+
+// Deals out cache-aligned arrays from a thread's scratch. Without a base it only adds up sizes.
+class Scratch {
+ public:
+  explicit Scratch(void* base = nullptr) : base_(static_cast<char*>(base)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    char* const start = base_ ? base_ + used_ : nullptr;
+    used_ += (count * static_cast<int64_t>(sizeof(T)) + 63) / 64 * 64;
+    return reinterpret_cast<T*>(start);
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  char* base_;
+  int64_t used_ = 0;
+};
+
+inline int64_t column_values(const Shape& s) { return s.channels + s.height + s.width; }
+inline int64_t component_bytes(const Shape& s) { return kWeightBytes + column_values(s); }
+inline int64_t code_bytes(const Shape& s) { return component_bytes(s) * s.rank; }
+inline int64_t image_bytes(const Shape& s) { return s.channels * s.height * s.width; }
+
+// quantize.cpp
+void snap_column(float* column, int count);
+void pack_component(const Shape& shape, const float* a, const float* b, const float* c,
+                    uint8_t* component);
+void quantize(const QuantizeParams& params, int64_t image, void* scratch);
+
+// reconstruct.cpp
+int64_t decode_scratch_bytes(const Shape& shape);
+void decode(const Shape& shape, const uint8_t* code, uint8_t* pixels, void* scratch);
+void reconstruct(const ReconstructParams& params, int64_t image, void* scratch);
+
+// cp_als.cpp
+int64_t fit_scratch_bytes(const Shape& shape);
+void cp_als(const CpAlsParams& params, int64_t image, void* scratch);
+void encode(const EncodeParams& params, int64_t image, void* scratch);
+
+// batch.cpp
+int64_t batch_scratch_bytes(const Shape& shape);
+void batch(const BatchParams& params, int64_t image, void* scratch);
+
+}  // namespace tdmer::cpu::TDMER_ISA

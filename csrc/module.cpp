@@ -1,0 +1,114 @@
+// tdmer._native: fills the structs of params.h from addresses and sizes that Python has checked.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "cpu/dispatch.h"
+#include "params.h"
+
+namespace py = pybind11;
+
+namespace tdmer {
+namespace {
+
+using Address = int64_t;
+using LaunchFields = std::array<int64_t, 3>;
+using ShapeFields = std::array<int64_t, 4>;
+using ImageFields = std::array<int64_t, 6>;
+using RecipeFields = std::array<int64_t, 3>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Launch launch_of(const LaunchFields& f) { return {int(f[0]), at<void>(f[1]), at<void>(f[2])}; }
+Shape shape_of(const ShapeFields& f) { return {f[0], f[1], f[2], f[3]}; }
+Images images_of(const ImageFields& f) { return {at<uint8_t>(f[0]), f[1], f[2], f[3], f[4], f[5]}; }
+Recipe recipe_of(const RecipeFields& f) { return {at<float>(f[0]), at<Sweep>(f[1]), f[2]}; }
+
+int64_t workspace_bytes(const KernelTable& kernels, int op, ShapeFields shape, int64_t count,
+                        int threads) {
+  return kernels.workspace_bytes(static_cast<Op>(op), shape_of(shape), count, threads);
+}
+
+void cp_als(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, ImageFields images,
+            RecipeFields recipe, Address factors) {
+  kernels.cp_als({shape_of(shape), images_of(images), recipe_of(recipe), at<float>(factors)},
+                 launch_of(launch));
+}
+
+void encode(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, ImageFields images,
+            RecipeFields recipe, Address codes, Address errors) {
+  kernels.encode({shape_of(shape), images_of(images), recipe_of(recipe), at<uint8_t>(codes),
+                  at<float>(errors)},
+                 launch_of(launch));
+}
+
+void quantize(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, int64_t count,
+              Address factors, Address codes) {
+  kernels.quantize({shape_of(shape), count, at<float>(factors), at<uint8_t>(codes)},
+                   launch_of(launch));
+}
+
+void reconstruct(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, int64_t count,
+                 int64_t code_count, Address codes, Address index, Address images) {
+  kernels.reconstruct({shape_of(shape), count, code_count, at<uint8_t>(codes), at<int64_t>(index),
+                       at<uint8_t>(images)},
+                      launch_of(launch));
+}
+
+void batch(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, int64_t count,
+           Address index, Address arena, int64_t arena_bytes, Address classes, int64_t class_count,
+           int64_t stored, ImageFields new_images, Address new_labels, Address crops,
+           Address brightness, const std::vector<float>& scale, const std::vector<float>& bias,
+           int64_t out_height, int64_t out_width, int out_type, Address out, Address labels,
+           Address kinds) {
+  BatchParams params{};
+  params.shape = shape_of(shape);
+  params.count = count;
+  params.index = at<int64_t>(index);
+  params.arena = at<uint8_t>(arena);
+  params.arena_bytes = arena_bytes;
+  params.classes = at<ClassRow>(classes);
+  params.class_count = class_count;
+  params.stored = stored;
+  params.new_images = images_of(new_images);
+  params.new_labels = at<int64_t>(new_labels);
+  params.crops = at<Crop>(crops);
+  params.brightness = at<float>(brightness);
+  std::copy_n(scale.begin(), params.shape.channels, params.scale);
+  std::copy_n(bias.begin(), params.shape.channels, params.bias);
+  params.out_height = out_height;
+  params.out_width = out_width;
+  params.out_type = static_cast<OutputType>(out_type);
+  params.out = at<void>(out);
+  params.labels = at<int64_t>(labels);
+  params.kinds = at<Kind>(kinds);
+  kernels.batch(params, launch_of(launch));
+}
+
+}  // namespace
+}  // namespace tdmer
+
+PYBIND11_MODULE(_native, module) {
+  using namespace tdmer;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<KernelTable>(module, "Kernels")
+      .def(py::init([](Address table) { return *at<KernelTable>(table); }),
+           "The table at this address, in a library that the caller keeps loaded.")
+      .def("workspace_bytes", workspace_bytes)
+      .def("cp_als", cp_als, without_gil)
+      .def("encode", encode, without_gil)
+      .def("quantize", quantize, without_gil)
+      .def("reconstruct", reconstruct, without_gil)
+      .def("batch", batch, without_gil);
+  module.def("cpu_kernels", cpu::kernels, py::return_value_policy::copy);
+#ifdef TDMER_WITH_CUDA
+  module.def("cuda_kernels", cuda::kernels, py::return_value_policy::copy);
+#endif
+  module.attr("has_cuda") = py::hasattr(module, "cuda_kernels");
+}

@@ -1,0 +1,45 @@
+"""Builds csrc/ into tdmer._native with CMake. The rest of the package is in pyproject.toml."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+SETTINGS = {"TDMER_CUDA": "auto", "TDMER_CUDA_ARCHS": ""}
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        import pybind11
+
+        module = Path(self.get_ext_fullpath(ext.name)).resolve()
+        options = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,
+            # An isolated build's ninja is gone by the next build, so its path must not stay cached.
+            "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            **{name: os.environ.get(name) or default for name, default in SETTINGS.items()},
+        }
+        defines = [f"-D{name}={value}" for name, value in options.items()]
+        subprocess.run(["cmake", "-S", ROOT, "-B", self.build_temp, "-GNinja", *defines], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+def native_extensions() -> list[Extension]:
+    """None without a compiler that has GCC's vector types; the torch twins then do all the work."""
+    compilers = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
+    if sys.platform != "win32" and any(map(shutil.which, compilers)):
+        return [Extension("tdmer._native", sources=[])]
+    print("No GCC or Clang found: installing tdmer without native kernels.", file=sys.stderr)
+    return []
+
+
+setup(ext_modules=native_extensions(), cmdclass={"build_ext": CMakeBuild})
