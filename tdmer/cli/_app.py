@@ -1,11 +1,13 @@
 """The commands, and the one place where errors become messages."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import typer
 
+from tdmer.cli._allocator import keep_freed_memory
 from tdmer.cli._demo import demo
 from tdmer.cli._doctor import doctor
 from tdmer.cli._run import run
@@ -29,8 +31,11 @@ def _tdmer() -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line, by default that of this process, and exit with its status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    keep_freed_memory()
     try:
-        status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
     except _UsageError as error:
         _fail(error.format_message(), USER_ERROR)
     except (SettingsError, DataError) as error:
@@ -38,6 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except (DivergenceError, OSError) as error:
         _fail(str(error), 1)
     sys.exit(status or 0)
+
+
+def _show_warning(message: Warning | str, *_source: object, **_options: object) -> None:
+    print("warning:", message, file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:

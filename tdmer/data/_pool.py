@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tdmer import Augment, Codes, ReplayMemory
 from tdmer.data._dataset import LabelledImages
-from tdmer.ops._batch import prepare
 
 
 class Batch(NamedTuple):
@@ -32,6 +31,8 @@ class Pool:
         codes: Codes | None = None,
         copies: int = 0,
     ) -> None:
+        if memory is None:  # an empty one gives every learner the same path to the batch op
+            memory = ReplayMemory(budget_bytes=1, device=new.images.device)
         self._memory = memory
         self._augment = augment
         self._codes = codes
@@ -42,7 +43,7 @@ class Pool:
         self._new = new
 
     def __len__(self) -> int:
-        return len(self._new.labels) + (0 if self._memory is None else len(self._memory))
+        return len(self._memory) + len(self._new.labels)
 
     def epoch(self, length: int, batch_size: int, generator: torch.Generator) -> Iterator[Batch]:
         """`length` images in random order; none repeats until all have been drawn.
@@ -61,21 +62,16 @@ class Pool:
 
         for start in range(0, length, batch_size):
             step = slice(start, start + batch_size)
-            index = order[step]
-            if self._memory is None:
-                pixels = prepare(images, index, self._augment, draws[step])
-                yield Batch(pixels, self._new.labels[index], torch.zeros_like(index))
-            else:
-                yield Batch(
-                    *self._memory.batch(
-                        index,
-                        new=self._new,
-                        augment=self._augment,
-                        dtype=torch.float32,
-                        draws=draws[step],
-                        validate=False,
-                    )
+            yield Batch(
+                *self._memory.batch(
+                    order[step],
+                    new=self._new,
+                    augment=self._augment,
+                    dtype=torch.float32,
+                    draws=draws[step],
+                    validate=False,
                 )
+            )
 
     def _renew_copies(self, codes: Codes, generator: torch.Generator) -> None:
         images, labels = self._new

@@ -36,7 +36,8 @@ def save_picture(plan: Plan, results: dict[str, Results], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(11, 7), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(3, 2))
+    rows = figure.add_gridspec(2, height_ratios=(3, 2))
+    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
     budget = results["cp"]["tasks"][-1]["budget_bytes"]
     top.suptitle(f"iCaRL with {budget:,} bytes of memory and equal updates", weight="bold")
     left, right = top.subplots(1, 2, sharey=True)

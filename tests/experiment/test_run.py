@@ -1,0 +1,138 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import tdmer
+from tdmer.experiment._monitor import Monitor
+from tdmer.experiment._run import Run
+from tdmer.learners._registry import LEARNERS
+
+
+def column(results, key):
+    return [task[key] for task in results["tasks"]]
+
+
+def assert_same_weights(first, second):
+    states = [run.learner.state_dict() for run in (first, second)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("learner", "memory"),
+    [("replay", {"codec": "raw"}), ("icarl", {"codec": "raw"}), ("replay", {"raw_fraction": 0})],
+    ids=["replay", "icarl", "coded-only"],
+)
+def test_replay_prevents_forgetting(plan, learner, memory):
+    settings = {"epoch_scale": 0.06, "memory": 48, "classes": 4}
+    forgetful = Run(plan(learner="finetune", **settings)).complete()
+    results = Run(plan(learner=learner, **settings, **memory)).complete()
+    assert results["softmax"]["last"] > max(90, forgetful["softmax"]["last"] + 20)
+    assert results["nme"]["last"] > 90
+
+
+def test_the_memory_is_shared_out_anew_after_each_task(plan):
+    results = Run(plan()).complete()
+    # A class gets 12, 6 and 4 images' bytes. A fifth is raw, and codes of 42 bytes fill the rest:
+    # 2 + 45 (but a class has only 40 images), then 1 + 22, then 1 + 13.
+    assert column(results, "raw") == [2 * 2, 4 * 1, 6 * 1]
+    assert column(results, "coded") == [2 * 38, 4 * 22, 6 * 13]
+    assert column(results, "bytes") == [3960, 4464, 4428]
+    assert column(results, "budget_bytes") == [24 * 192] * 3
+    # Two epochs of 80 new images, 8 decoded copies and the exemplars, 16 to a step.
+    assert column(results, "updates") == [2 * 6, 2 * 11, 2 * 12]
+
+
+def test_a_budget_per_class_grows(plan):
+    results = Run(plan(codec="raw", memory=None, memory_per_class=3)).complete()
+    assert column(results, "raw") == [6, 12, 18]
+    assert column(results, "budget_bytes") == [6 * 192, 12 * 192, 18 * 192]
+
+
+@pytest.mark.parametrize(("memory", "updates"), [(24, [10, 14, 14]), (200, [10, 20, 30])])
+def test_equal_updates_match_the_raw_baseline(plan, memory, updates):
+    raw = Run(plan(codec="raw", memory=memory)).complete()
+    coded = Run(plan(equal_updates=True, memory=memory)).complete()
+    assert column(coded, "updates") == column(raw, "updates") == updates
+
+
+def test_finetuning_has_no_memory_whatever_the_codec(plan):
+    results = Run(plan(learner="finetune", memory="1B")).complete()
+    assert results["nme"] is None
+    assert column(results, "bytes") == column(results, "budget_bytes") == [0, 0, 0]
+    assert column(results, "updates") == [10, 5, 5]
+
+
+def test_the_first_exemplar_is_herded_on_the_trained_features(plan):
+    run = Run(plan(codec="raw"))
+    run.learn_next_task()
+    train = run.plan.dataset.train
+    images = train.images[train.classes == run.plan.class_order[0]]
+    features = run.learner.eval()((images / 255 - 0.5) / 0.25).features
+    features = features / features.norm(dim=1, keepdim=True)
+    closest = (features - features.mean(0)).norm(dim=1).argmin()
+    assert torch.equal(run.memory.batch(torch.tensor([0]))[0][0], images[closest])
+
+
+def test_the_seed_alone_decides_a_run_and_global_state_is_untouched(plan):
+    def global_state():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    runs = []
+    for global_seed, seed in enumerate([1, 1, 2]):
+        torch.manual_seed(global_seed)
+        before = global_state()
+        runs.append(Run(plan(seed=seed, classes=4)))
+        runs[-1].complete()
+        assert global_state() == before
+    assert_same_weights(runs[0], runs[1])
+    assert not torch.equal(runs[0].learner.model.head.weight, runs[2].learner.model.head.weight)
+
+
+def test_the_learner_and_the_memory_are_all_the_state_between_tasks(plan, tmp_path):
+    original, rebuilt = Run(plan()), Run(plan())
+    for task in original.plan.tasks[:2]:
+        original.learn_next_task()
+        rebuilt.grow(task)
+    rebuilt.learner.load_state_dict(original.learner.state_dict())
+    original.memory.save(tmp_path / "memory.tdmer")
+    rebuilt.memory = tdmer.load(tmp_path / "memory.tdmer")
+    rebuilt.finished = list(original.finished)
+    assert original.complete()["nme"] == rebuilt.complete()["nme"]
+    assert_same_weights(original, rebuilt)
+
+
+def test_a_memory_stage_sees_the_exemplars_of_all_classes(plan, monkeypatch):
+    seen = []
+
+    class Balanced(LEARNERS["replay"]):
+        def stages(self, task):
+            (main,) = super().stages(task)
+
+            def loss(outputs, batch):
+                seen.extend(batch.labels.tolist())
+                return main.loss(outputs, batch)
+
+            extra = replace(main, name="balance", pool="memory", loss=loss)
+            return [main, extra] if task.index else [main]
+
+    monkeypatch.setitem(LEARNERS, "balanced", Balanced)
+    Run(plan(learner="balanced", codec="raw", classes=4)).complete()
+    assert sorted(seen) == sorted([0, 1, 2, 3] * 6)
+
+
+def test_the_announced_work_is_the_work_done(plan):
+    class Counter(Monitor):
+        done = 0
+
+        def work_planned(self, images):
+            totals.append(self.done + images)
+
+        def step_finished(self, images):
+            self.done += images
+
+    totals, counter = [], Counter()
+    Run(plan(), counter).complete()
+    assert totals == [counter.done] * 3 == [2 * (88 + 168 + 180)] * 3
