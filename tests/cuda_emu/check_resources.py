@@ -1,0 +1,94 @@
+"""Compile every CUDA kernel with nvcc, list its resources, and fail on any use of local memory.
+
+python tests/cuda_emu/check_resources.py [ARCHITECTURE ...]
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+CSRC = Path(__file__).resolve().parents[2] / "csrc"
+ARCHITECTURES = (75, 80, 86, 90, 100, 120)
+UNTUNED = ("als_kernel<GeneralAls>",)  # listed, but allowed to spill
+
+_ENTRY = re.compile(
+    r"Compiling entry function '(\w+)' for 'sm_(\d+)'.*?"
+    r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+class Usage(NamedTuple):
+    kernel: str
+    architecture: int
+    stack_bytes: int
+    spill_bytes: int
+    registers: int
+
+    @property
+    def uses_local_memory(self) -> bool:
+        return self.stack_bytes > 0 or self.spill_bytes > 0
+
+
+def measure(source: Path, architecture: int) -> list[Usage]:
+    command = [os.environ.get("CUDACXX", "nvcc"), "-std=c++17", "-O3", f"-I{CSRC}"]
+    command += [f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", "--Werror=all-warnings"]
+    with tempfile.TemporaryDirectory() as directory:
+        command += [str(source), "-o", str(Path(directory) / "kernels.cubin")]
+        result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise SystemExit(f"{source.name} fails for sm_{architecture}:\n{result.stderr}")
+    entries = _ENTRY.findall(result.stderr)
+    if not entries and "__global__" in source.read_text():
+        raise SystemExit(f"Found no kernel in the report for {source.name}:\n{result.stderr}")
+    return [Usage(_short_name(symbol), *map(int, numbers)) for symbol, *numbers in entries]
+
+
+def _short_name(symbol: str) -> str:
+    name = subprocess.run(["c++filt", symbol], capture_output=True, text=True, check=True).stdout
+    name = re.sub(r"^void |tdmer::cuda::|\(anonymous namespace\)::", "", name)
+    return name.partition("(")[0].replace(" >", ">").strip()
+
+
+def format_table(usages: list[Usage], architectures: list[int]) -> str:
+    """Registers per thread, followed by the bytes of local memory where there are any."""
+    cells = {
+        (usage.kernel, usage.architecture): str(usage.registers)
+        + (f" +{usage.stack_bytes} B" if usage.uses_local_memory else "")
+        for usage in usages
+    }
+    kernels = sorted({usage.kernel for usage in usages})
+    rows = [["Registers", *(f"sm_{architecture}" for architecture in architectures)]]
+    rows += [[kernel, *(cells[kernel, x] for x in architectures)] for kernel in kernels]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def main(arguments: list[str], sources: list[Path]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("architectures", nargs="*", type=int, default=list(ARCHITECTURES))
+    architectures = parser.parse_args(arguments).architectures
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        reports = pool.map(lambda job: measure(*job), product(sources, architectures))
+        usages = [usage for report in reports for usage in report]
+    print(format_table(usages, architectures))
+
+    failures = [x for x in usages if x.uses_local_memory and x.kernel not in UNTUNED]
+    for usage in failures:
+        print(
+            f"{usage.kernel} uses local memory on sm_{usage.architecture}: "
+            f"{usage.stack_bytes} bytes of stack, {usage.spill_bytes} bytes of spill stores",
+            file=sys.stderr,
+        )
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:], sorted((CSRC / "cuda").glob("*.cu"))))
