@@ -3,10 +3,11 @@ set(cpu_dir ${CMAKE_CURRENT_LIST_DIR}/cpu)
 add_library(tdmer_cpu STATIC ${cpu_dir}/dispatch.cpp)
 target_include_directories(tdmer_cpu PUBLIC ${cpu_dir}/..)
 
+set(isa_sources batch.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp reconstruct.cpp)
+list(TRANSFORM isa_sources PREPEND ${cpu_dir}/)
+
 function(add_instruction_set name)
-  set(sources batch.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp reconstruct.cpp)
-  list(TRANSFORM sources PREPEND ${cpu_dir}/)
-  add_library(tdmer_${name} OBJECT ${sources})
+  add_library(tdmer_${name} OBJECT ${isa_sources})
   target_include_directories(tdmer_${name} PRIVATE ${cpu_dir}/..)
   target_compile_definitions(tdmer_${name} PRIVATE TDMER_ISA=${name})
   target_compile_options(tdmer_${name} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN})
@@ -15,12 +16,9 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  if(NOT DEFINED TDMER_AVX512_FLAGS)
-    set(TDMER_AVX512_FLAGS -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-  endif()
   add_instruction_set(avx2 -mavx2 -mfma)
   # GCC 12 warns about the undefined vectors in its own AVX-512 headers.
-  add_instruction_set(avx512 ${TDMER_AVX512_FLAGS} -Wno-uninitialized
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -Wno-uninitialized
                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_compile_definitions(tdmer_cpu PRIVATE TDMER_X86_LEVELS)
 endif()

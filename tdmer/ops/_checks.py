@@ -100,7 +100,9 @@ def as_integers(values: Any, name: str) -> Tensor:
                 f"{name} must be integers, not {values.dtype}. Convert whole numbers with .long(), "
                 "or a mask with .nonzero().flatten()."
             )
-        values = values.long()
+        unsigned, values = values.dtype == torch.uint64, values.long()
+        if unsigned and bool((values < 0).any()):
+            raise TypeError(f"{name} must be integers that fit in int64.")
     if values.dim() != 1:
         raise ValueError(
             f"{name} must be one-dimensional, not of shape {tuple(values.shape)}. "

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdmer.ops._layout import ImageShape
 
-DEFAULT_SWEEPS = 32
+DEFAULT_SWEEPS = 40
 DIAGONAL_GAIN = 1e-5
 NEGLIGIBLE = 1e-12
 

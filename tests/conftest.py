@@ -1,0 +1,53 @@
+"""The `backend` fixture, which runs a test on every implementation that this machine has."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tdmer.ops import _backends
+from tdmer.ops._native_backend import NativeBackend
+
+BACKENDS = ("reference", "baseline", "avx2", "avx512", "emulated", "cuda")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+
+
+def find_backend(name):
+    if name == "reference":
+        return _backends.TWIN
+    if name == "emulated":
+        from tdmer import _native
+        from tests.cuda_emu import emulator
+
+        return NativeBackend(name, _native.Kernels(emulator.load().table_address))
+    found = _backends.cuda_backend(0) if name == "cuda" else _backends.cpu_backend(name)
+    if isinstance(found, str):
+        # Only missing hardware excuses a backend; a broken build must not pass as skips.
+        lacks_gpu = not torch.cuda.is_available() and not os.environ.get("TDMER_REQUIRE_GPU")
+        if lacks_gpu if name == "cuda" else name != "baseline":
+            pytest.skip(found)
+        pytest.fail(found)
+    return found
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Sends every op to one backend. Tests put their tensors on `backend.device`."""
+    device = torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    with _backends.use_backend(find_backend(request.param)):
+        yield Target(request.param, device)

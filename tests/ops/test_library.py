@@ -1,0 +1,92 @@
+"""The registered ops: torch's own checks, and the guards in front of the native pointers."""
+
+import pytest
+import torch
+
+import tdmer
+from tests.photos import photo_crops
+
+SHAPE, RANK = (3, 8, 10), 3
+
+
+def sample_arguments(name, device):
+    images = photo_crops(4, SHAPE).to(device)
+    codes, _ = torch.ops.tdmer.encode(images, RANK, 2)
+    index = torch.tensor([5, 0, 3], device=device)
+    draws = tdmer.Augment(pad=2, brightness=0.2).draw(3, SHAPE[1:], torch.Generator()).to(device)
+    return {
+        "cp_als": [images, RANK, 2],
+        "encode": [images, RANK, 2],
+        "quantize": [torch.ops.tdmer.cp_als(images, RANK, 2), SHAPE],
+        "reconstruct": [codes, SHAPE, index % 4],
+        "batch": [
+            *(codes.flatten(), index.new_zeros(1, 5), 4, RANK, index),
+            *(images, torch.arange(4, device=device), draws.crops, draws.brightness),
+            *([1.0] * 3, [0.0] * 3, (6, 7), torch.float32),
+        ],
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["cp_als", "encode", "quantize", "reconstruct", "batch"])
+def test_opcheck(backend, name):
+    torch.library.opcheck(getattr(torch.ops.tdmer, name), sample_arguments(name, backend.device))
+
+
+def test_no_gradient_flows_to_the_random_numbers():
+    arguments = sample_arguments("batch", "cpu")
+    arguments[8].requires_grad_()
+    assert not torch.ops.tdmer.batch(*arguments)[0].requires_grad
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "change", "message"),
+    [
+        ("encode", 0, lambda x: x.float(), "must be torch.uint8"),
+        ("encode", 0, lambda x: x[0], "must have the shape"),
+        ("encode", 0, lambda x: x[:, :, :0], "three positive sizes"),
+        ("encode", 1, lambda _: 0, "rank must be"),
+        ("cp_als", 2, lambda _: 0, "sweeps must be"),
+        ("quantize", 0, lambda x: x.double(), "must be torch.float32"),
+        ("quantize", 1, lambda _: (3, 8, 11), "must have the shape"),
+        ("reconstruct", 0, lambda x: x[:, :-1], "must have the shape"),
+        ("reconstruct", 1, lambda _: (3, 800, 10), "rank must be"),
+        ("reconstruct", 2, lambda x: x.int(), "must be torch.int64"),
+        ("reconstruct", 2, lambda x: x.to("meta"), "is on meta"),
+        ("batch", 1, lambda x: x[:, :4], "classes must have the shape"),
+        ("batch", 2, lambda _: -1, "stored must be"),
+        ("batch", 3, lambda _: -1, "rank must be"),
+        ("batch", 6, lambda x: x[:3], "new labels must have the shape"),
+        ("batch", 7, lambda x: x[:2], "crops must have the shape"),
+        ("batch", 8, lambda x: x.double(), "brightness must be torch.float32"),
+        ("batch", 9, lambda x: x[:2], "one value for each"),
+        ("batch", 11, lambda _: (0, 7), "three positive sizes"),
+        ("batch", 12, lambda _: torch.float64, "dtype must be one of"),
+    ],
+)
+def test_direct_calls_are_checked(name, place, change, message):
+    arguments = sample_arguments(name, "cpu")
+    arguments[place] = change(arguments[place])
+    with pytest.raises((TypeError, ValueError), match=message):
+        getattr(torch.ops.tdmer, name)(*arguments)
+
+
+def test_strided_and_misaligned_arguments_give_the_same_batch():
+    arguments = sample_arguments("batch", "cpu")
+    expected = torch.ops.tdmer.batch(*arguments)
+    for place in (0, 1, 6, 7, 8):
+        arguments[place] = torch.stack([arguments[place]] * 2, dim=-1)[..., 0]
+    shifted = bytearray(1) + arguments[4].numpy().tobytes()
+    arguments[4] = torch.frombuffer(shifted, dtype=torch.int64, offset=1)
+    assert all(map(torch.equal, torch.ops.tdmer.batch(*arguments), expected))
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_a_captured_batch_follows_its_inputs(backend):
+    arguments = sample_arguments("batch", backend.device)
+    torch.ops.tdmer.batch(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = torch.ops.tdmer.batch(*arguments)
+    arguments[4].copy_(torch.tensor([1, 7, 2]))
+    graph.replay()
+    assert all(map(torch.equal, captured, torch.ops.tdmer.batch(*arguments)))

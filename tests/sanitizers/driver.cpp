@@ -1,0 +1,189 @@
+// Runs every op of a kernel table on heap buffers of exactly the promised size, with both sound
+// and hostile contents, so that ASan and UBSan see any stray access.
+// Usage: driver LEVEL CASES, where LEVEL is a CPU level or "emulated".
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cpu/dispatch.h"
+#include "params.h"
+
+using namespace tdmer;
+
+namespace {
+
+constexpr int kThreads = 2;
+constexpr int64_t kCount = 2;
+std::mt19937_64 generator(0);
+
+int64_t between(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
+
+// Usually `sound`, sometimes an extreme of its type.
+template <class T>
+T or_wild(int64_t sound) {
+  constexpr T kWild[] = {std::numeric_limits<T>::min(), -1, 0, std::numeric_limits<T>::max()};
+  return between(0, 5) ? static_cast<T>(sound) : kWild[between(0, 3)];
+}
+
+std::vector<uint8_t> random_bytes(int64_t count) {
+  std::vector<uint8_t> bytes(count);
+  for (uint8_t& byte : bytes) byte = generator();
+  return bytes;
+}
+
+void require(bool condition, const char* claim) {
+  if (!condition) throw std::runtime_error(claim);
+}
+
+class Case {
+ public:
+  Case(const KernelTable& kernels, Shape shape)
+      : kernels_(kernels),
+        shape_(shape),
+        columns_(shape.channels + shape.height + shape.width),
+        image_bytes_(shape.channels * shape.height * shape.width),
+        code_bytes_((kWeightBytes + columns_) * shape.rank),
+        pixels_(random_bytes(kCount * image_bytes_)),
+        codes_(kCount * code_bytes_) {}
+
+  void run() {
+    fit();
+    for (int round = 0; round < 2; ++round) {
+      decode();
+      for (int type = 0; type < 4; ++type) batch(static_cast<OutputType>(type));
+      codes_ = random_bytes(codes_.size());
+    }
+  }
+
+ private:
+  template <class Params>
+  void launch(Op op, void (*kernel)(const Params&, const Launch&), int64_t count,
+              const Params& params) {
+    const int64_t bytes = kernels_.workspace_bytes(op, shape_, count, kThreads);
+    void* workspace = nullptr;
+    require(posix_memalign(&workspace, 64, bytes) == 0, "the workspace is allocated");
+    if (bytes) memset(workspace, 0xff, bytes);  // NaN wherever a kernel reads before it writes
+    kernel(params, {kThreads, nullptr, workspace});
+    free(workspace);
+  }
+
+  Images images() const {
+    const auto [channels, height, width, rank] = shape_;
+    return {pixels_.data(), kCount, image_bytes_, height * width, width, 1};
+  }
+
+  // Checks the error against the decoded pixels, so the run cannot pass by doing nothing.
+  void fit() {
+    std::vector<float> start(shape_.rank * columns_), factors(kCount * start.size()),
+        errors(kCount);
+    for (float& value : start) value = (between(-100, 100) + 0.5f) / 100;
+    const std::vector<Sweep> schedule = {{1e-5f, 0.5f}, {1e-5f, 0}};
+    const Recipe recipe{start.data(), schedule.data(), 2};
+    launch(Op::kCpAls, kernels_.cp_als, kCount, {shape_, images(), recipe, factors.data()});
+    require(std::all_of(factors.begin(), factors.end(), [](float x) { return std::isfinite(x); }),
+            "factors are finite");
+    factors[between(0, factors.size() - 1)] = NAN;
+    factors[between(0, factors.size() - 1)] = INFINITY;
+    launch(Op::kQuantize, kernels_.quantize, kCount,
+           {shape_, kCount, factors.data(), codes_.data()});
+    launch(Op::kEncode, kernels_.encode, kCount,
+           {shape_, images(), recipe, codes_.data(), errors.data()});
+
+    std::vector<uint8_t> decoded(pixels_.size());
+    launch(Op::kReconstruct, kernels_.reconstruct, kCount,
+           {shape_, kCount, kCount, codes_.data(), nullptr, decoded.data()});
+    double residual = 0, energy = 0;
+    for (int64_t i = 0; i < image_bytes_; ++i) {
+      residual += std::pow(pixels_[i] - decoded[i], 2);
+      energy += std::pow(pixels_[i], 2);
+    }
+    require(std::abs(errors[0] - std::sqrt(residual / std::max(energy, 1.0))) < 1e-3,
+            "the error is that of the decoded image");
+    require(errors[0] < 0.9f, "the fit explains some of the image");
+  }
+
+  void decode() {
+    const std::vector<int64_t> index = {kCount - 1, or_wild<int64_t>(kCount), 0};
+    std::vector<uint8_t> out(index.size() * image_bytes_);
+    launch(Op::kReconstruct, kernels_.reconstruct, index.size(),
+           {shape_, int64_t(index.size()), kCount, codes_.data(), index.data(), out.data()});
+  }
+
+  // The arena holds two raw images, then two codes; the class table is sound for uint8 output.
+  void batch(OutputType type) {
+    std::vector<uint8_t> arena(pixels_.size() + codes_.size());
+    std::copy(codes_.begin(), codes_.end(),
+              std::copy(pixels_.begin(), pixels_.end(), arena.begin()));
+    const bool sound = type == OutputType::kUint8;
+    const auto field = [&](int64_t value) { return sound ? value : or_wild<int64_t>(value); };
+    const std::vector<ClassRow> classes = {
+        {7, field(0), field(kCount), field(0), field(pixels_.size())}};
+    const std::vector<int64_t> new_labels(kCount, 8), index = {field(0), 3, field(4), 5, field(6)};
+    const int64_t count = index.size();
+
+    BatchParams params{};
+    const bool resizes = between(0, 1);
+    params.out_height = resizes ? between(1, 40) : shape_.height;
+    params.out_width = resizes ? between(1, 40) : shape_.width;
+    std::vector<Crop> crops(count);
+    for (Crop& crop : crops) {
+      crop = {or_wild<int32_t>(between(-5, 5)), or_wild<int32_t>(between(-5, 5)),
+              or_wild<int32_t>(shape_.height), or_wild<int32_t>(shape_.width), or_wild<int32_t>(1)};
+    }
+    const std::vector<float> brightness = {1.2f, 0.8f, NAN, INFINITY, -1};
+    const int value_bytes = sound ? 1 : type == OutputType::kFloat32 ? 4 : 2;
+    std::vector<uint8_t> out(count * shape_.channels * params.out_height * params.out_width *
+                             value_bytes);
+    std::vector<int64_t> labels(count);
+    std::vector<Kind> kinds(count);
+
+    params.shape = shape_;
+    params.count = count;
+    params.index = index.data();
+    params.arena = arena.data();
+    params.arena_bytes = arena.size();
+    params.classes = classes.data();
+    params.class_count = classes.size();
+    params.stored = 2 * kCount;
+    params.new_images = images();
+    params.new_labels = new_labels.data();
+    params.crops = between(0, 3) ? crops.data() : nullptr;
+    params.brightness = between(0, 3) ? brightness.data() : nullptr;
+    std::fill_n(params.scale, kMaxChannels, 1.0f);
+    params.out_type = type;
+    params.out = out.data();
+    params.labels = labels.data();
+    params.kinds = kinds.data();
+    launch(Op::kBatch, kernels_.batch, count, params);
+    require(!sound || labels == std::vector<int64_t>{7, 7, 8, 8, -1}, "labels follow positions");
+  }
+
+  const KernelTable& kernels_;
+  const Shape shape_;
+  const int64_t columns_, image_bytes_, code_bytes_;
+  std::vector<uint8_t> pixels_, codes_;
+};
+
+}  // namespace
+
+int main(int, char** arguments) {
+#ifdef TDMER_EMULATED
+  const KernelTable& kernels = cuda::kernels();
+#else
+  const KernelTable& kernels = cpu::kernels(arguments[1]);
+#endif
+  std::vector<Shape> shapes = {{3, 32, 32, 12}, {3, 64, 64, 24}, {3, 224, 224, 80}, {1, 1, 1, 1},
+                               {4, 1024, 3, 5}, {2, 2, 1024, 3}, {4, 9, 7, 128}};
+  for (int extra = atoi(arguments[2]); extra > 0; --extra) {
+    shapes.push_back({between(1, 4), between(1, 70), between(1, 70), between(1, 40)});
+  }
+  for (const Shape& shape : shapes) Case(kernels, shape).run();
+  printf("%zu shapes are clean\n", shapes.size());
+}

@@ -1,0 +1,59 @@
+"""The CPU kernels and the emulated CUDA kernels under ASan and UBSan."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import cmake
+import ninja
+import pytest
+
+from tests.conftest import find_backend
+from tests.cuda_emu import emulator
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build" / "sanitizers"
+FLAGS = [
+    "-O1",
+    "-g1",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+]
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@functools.cache
+def build_cpu_drivers():
+    tool = Path(cmake.CMAKE_BIN_DIR) / "cmake"
+    options = [
+        f"-DCMAKE_MAKE_PROGRAM={ninja.BIN_DIR}/ninja",
+        f"-DCMAKE_CXX_FLAGS={' '.join(FLAGS)}",
+    ]
+    run(tool, "-S", HERE, "-B", BUILD, "-GNinja", *options)
+    run(tool, "--build", BUILD)
+    return BUILD
+
+
+@pytest.mark.parametrize("level", ["baseline", "avx2", "avx512"])
+def test_cpu_kernels(level):
+    find_backend(level)
+    assert "47 shapes are clean" in run(build_cpu_drivers() / "driver", level, "40")
+
+
+def test_the_widest_tiles_without_intrinsics():
+    """Reaches the indexing of AVX-512, and the code that Arm runs, on any CPU."""
+    assert "47 shapes are clean" in run(build_cpu_drivers() / "portable_driver", "baseline", "40")
+
+
+def test_emulated_cuda_kernels(tmp_path):
+    objects = emulator.build_objects(
+        [*emulator.SOURCES, HERE / "driver.cpp"], [*FLAGS, "-DTDMER_EMULATED"]
+    )
+    run(os.environ.get("CXX", "c++"), *FLAGS, "-pthread", *objects, "-o", tmp_path / "driver")
+    assert "17 shapes are clean" in run(tmp_path / "driver", "emulated", "10")
