@@ -70,8 +70,8 @@ __device__ __forceinline__ uint64_t squared_error(const AlsState& s) {
     for (int y = 0; y < kQuad; ++y) {
 #pragma unroll
       for (int x = 0; x < kQuad; ++x) {
-        const int difference =
-            static_cast<int>(round_to_pixel(sums[y][x])) - patch_pixel(patch, y, column(x));
+        const int pixel = patch_row(patch, y) >> 8 * column(x) & 0xff;
+        const int difference = static_cast<int>(round_to_pixel(sums[y][x])) - pixel;
         squares += difference * difference;
       }
     }

@@ -40,7 +40,7 @@ __device__ __forceinline__ void project(const AlsState& s) {
         float pixels[kQuad];
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) {
-          pixels[i] = static_cast<float>(patch_pixel(patch, kRows ? i : k, kRows ? k : i));
+          pixels[i] = byte_to_float(patch_row(patch, kRows ? i : k), kRows ? k : i);
         }
 #pragma unroll
         for (int q = 0; q < kQuads; ++q) {

@@ -92,9 +92,8 @@ struct AlsState : AlsGeometry {
   }
 };
 
-__device__ __forceinline__ int patch_pixel(const uint4& patch, int y, int x) {
-  const uint32_t word = y == 0 ? patch.x : y == 1 ? patch.y : y == 2 ? patch.z : patch.w;
-  return word >> 8 * x & 0xff;
+__device__ __forceinline__ uint32_t patch_row(const uint4& patch, int y) {
+  return y == 0 ? patch.x : y == 1 ? patch.y : y == 2 ? patch.z : patch.w;
 }
 
 }  // namespace tdmer::cuda

@@ -64,8 +64,7 @@ __device__ __forceinline__ void fill_from_image(const Images& image, const Shape
 }
 
 __device__ __forceinline__ float tile_pixel(const uint32_t* pixels, int y, int x, int channel) {
-  if (y < 0 || x < 0) return 0.0f;
-  return reinterpret_cast<const uint8_t*>(pixels + y * kPixelPitch + x)[channel];
+  return byte_to_float((y | x) < 0 ? 0 : pixels[y * kPixelPitch + x], channel);
 }
 
 __device__ __forceinline__ float blend(float first, float second, float share) {
@@ -73,17 +72,15 @@ __device__ __forceinline__ float blend(float first, float second, float share) {
 }
 
 template <OutputType kType>
-__device__ __forceinline__ void store_output(void* out, int64_t at, float pixel, float scale,
-                                             float bias) {
+__device__ __forceinline__ auto output_value(float pixel, float scale, float bias) {
   if constexpr (kType == OutputType::kUint8) {
-    static_cast<uint8_t*>(out)[at] = static_cast<uint8_t>(round_to_pixel(pixel));
+    return static_cast<uint8_t>(round_to_pixel(pixel));
   } else {
     const float value = fmaf(fminf(fmaxf(pixel, 0.0f), 255.0f), scale, bias);
     if constexpr (kType == OutputType::kFloat32) {
-      static_cast<float*>(out)[at] = value;
+      return value;
     } else {
-      static_cast<uint16_t*>(out)[at] =
-          kType == OutputType::kBFloat16 ? round_to_bfloat16(value) : round_to_float16(value);
+      return kType == OutputType::kBFloat16 ? round_to_bfloat16(value) : round_to_float16(value);
     }
   }
 }
@@ -99,22 +96,25 @@ __device__ __forceinline__ void write_outputs(const BatchParams& params, int64_t
   const int begin = (view.flip ? out_width - columns.end() : columns.begin()) * kChannels;
   const int end = (view.flip ? out_width - columns.begin() : columns.end()) * kChannels;
   const int first_row = rows.begin() + threadIdx.x / kWarpSize;
+  using Output = decltype(output_value<kType>(0, 0, 0));
+  Output* first_out_row =
+      static_cast<Output*>(params.out) + (image * params.out_height + first_row) * row_elements;
 
   for (int element = begin + threadIdx.x % kWarpSize; element < end; element += kWarpSize) {
     const int channel = element % kChannels;
     const int column = view.flip ? out_width - 1 - element / kChannels : element / kChannels;
     const float scale = params.scale[channel], bias = params.bias[channel];
-    const int64_t top_element = image * params.out_height * row_elements + element;
-    const auto store = [&](int row, float pixel) {
-      store_output<kType>(params.out, top_element + row * row_elements, pixel * view.brightness,
-                          scale, bias);
+    Output* target = first_out_row + element;
+    const auto store_next = [&](float pixel) {
+      *target = output_value<kType>(pixel * view.brightness, scale, bias);
+      target += kBatchWarps * row_elements;
     };
 
     if (!rows.resized() && !columns.resized()) {
       const int x = columns.locate(column);
 #pragma unroll 4
       for (int row = first_row; row < rows.end(); row += kBatchWarps) {
-        store(row, tile_pixel(pixels, rows.locate(row), x, channel));
+        store_next(tile_pixel(pixels, rows.locate(row), x, channel));
       }
       continue;
     }
@@ -126,7 +126,7 @@ __device__ __forceinline__ void write_outputs(const BatchParams& params, int64_t
 #pragma unroll 1
     for (int row = first_row; row < rows.end(); row += kBatchWarps) {
       const Taps y = rows.taps(row);
-      store(row, blend(along_row(y.first), along_row(y.second), y.share));
+      store_next(blend(along_row(y.first), along_row(y.second), y.share));
     }
   }
 }

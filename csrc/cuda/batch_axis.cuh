@@ -40,7 +40,7 @@ class Axis {
   // The position within the tile of a pixel of the box, or -1 if it is outside the image.
   __device__ __forceinline__ int locate(int in_box) const {
     const int in_image = start_ + in_box;
-    return in_image >= 0 && in_image < side_ ? in_image - origin_ : -1;
+    return static_cast<unsigned>(in_image) < static_cast<unsigned>(side_) ? in_image - origin_ : -1;
   }
 
   __device__ __forceinline__ Taps taps(int output) const {

@@ -45,7 +45,8 @@ __device__ __forceinline__ void stage_components(const uint8_t* code, int count,
         static_cast<float>(code[r * component_bytes + offset] - kZeroPoint);
   }
 
-  for (int i = threadIdx.x; i < count * kMaxChannels; i += kThreads) {
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < count * unsigned{kMaxChannels}; i += kThreads) {
     const int r = i / kMaxChannels, channel = i % kMaxChannels;
     const uint8_t* component = code + r * component_bytes;
     const float weight = decoding_weight(load_weight(component));
@@ -73,7 +74,7 @@ __device__ __forceinline__ void decode_tile(const uint8_t* code, const Shape& sh
                                           left, staged);
     __syncthreads();  // these components are staged
 
-#pragma unroll 4
+#pragma unroll 2
     for (int r = 0; r < count; ++r) {
       const float* component = staged + r * kStagedFloats;
       float amplitudes[kMaxChannels], columns[kStripWidth];

@@ -31,6 +31,11 @@ __device__ __forceinline__ void add_multiple(float scale, const float (&values)[
   for (int i = 0; i < kCount; ++i) sums[i] = fmaf(scale, values[i], sums[i]);
 }
 
+// The permutation does the work of a shift and a mask.
+__device__ __forceinline__ float byte_to_float(uint32_t word, int byte) {
+  return static_cast<float>(__byte_perm(word, 0, 0x4440 + byte));
+}
+
 // The bits of the nearest bfloat16, ties to even.
 __device__ __forceinline__ uint16_t round_to_bfloat16(float value) {
   if (value != value) return 0x7fc0;

@@ -20,6 +20,7 @@ constexpr int kStagedFloats = kMaxChannels + 2 * kTileSide;
 // threads.
 constexpr int kReconstructRowsPerThread = 2;
 constexpr int kReconstructThreads = kStripsPerRow * kTileSide / kReconstructRowsPerThread;
+constexpr int kReconstructResident = 8;  // blocks that a multiprocessor's registers must hold
 constexpr int kBatchThreads = kStripsPerRow * kTileSide;
 
 // Batch keeps a decoded tile as one word of channels per pixel. The odd pitch spreads the strips

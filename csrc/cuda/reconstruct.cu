@@ -31,7 +31,7 @@ __device__ __forceinline__ void store_strip(const float (&sums)[kStripWidth], in
 }
 
 template <int kChannels>
-__global__ void __launch_bounds__(kReconstructThreads)
+__global__ void __launch_bounds__(kReconstructThreads, kReconstructResident)
     reconstruct_kernel(const __grid_constant__ ReconstructArguments arguments) {
   constexpr int kRows = kReconstructRowsPerThread;
   const ReconstructParams& params = arguments.params;

@@ -68,6 +68,12 @@ inline unsigned __float_as_uint(float value) {
   return bits;
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = static_cast<uint64_t>(high) << 32 | low;
+  const auto pick = [&](int i) { return (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i; };
+  return static_cast<unsigned>(pick(0) | pick(1) | pick(2) | pick(3));
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
