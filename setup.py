@@ -29,7 +29,9 @@ class CMakeBuild(build_ext):
             **{name: os.environ.get(name) or default for name, default in SETTINGS.items()},
         }
         defines = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(["cmake", "-S", ROOT, "-B", self.build_temp, "-GNinja", *defines], check=True)
+        subprocess.run(
+            ["cmake", "-S", ROOT, "-B", self.build_temp, "-GNinja", *defines], check=True
+        )
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 

@@ -10,7 +10,14 @@ from hypothesis import HealthCheck, settings
 from tdmer.ops import _backends
 from tdmer.ops._native_backend import NativeBackend
 
-BACKENDS = ("reference", "baseline", "avx2", "avx512", "emulated", "cuda")
+BACKENDS = (
+    "reference",
+    "baseline",
+    "avx2",
+    "avx512",
+    "emulated",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+)
 
 settings.register_profile(
     "seeded",

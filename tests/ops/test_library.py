@@ -80,6 +80,7 @@ def test_strided_and_misaligned_arguments_give_the_same_batch():
     assert all(map(torch.equal, torch.ops.tdmer.batch(*arguments), expected))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_a_captured_batch_follows_its_inputs(backend):
     arguments = sample_arguments("batch", backend.device)

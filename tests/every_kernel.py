@@ -1,0 +1,29 @@
+"""Launches each kernel briefly, for compute-sanitizer: python -m tests.every_kernel DEVICE."""
+
+import sys
+
+import torch
+
+import tdmer
+from tdmer.ops._backends import backend_name
+
+CASES = [((3, 32, 32), 12), ((3, 64, 64), 24), ((3, 224, 224), 80), ((2, 75, 41), 7)]
+
+
+def launch_all(device):
+    assert backend_name(device) != "reference", "the native kernels are off; see tdmer doctor"
+    for shape, rank in CASES:
+        images = torch.randint(256, (4, *shape), dtype=torch.uint8, device=device)
+        tdmer.reconstruct(tdmer.quantize(tdmer.cp_als(images[:1], rank, sweeps=1)))
+        codec = tdmer.CP(rank, sweeps=2)
+        memory = tdmer.ReplayMemory(2 * images[0].nbytes, codec, 0.5, None, device=device)
+        memory.add(images[:2], [0, 0])
+        new = images[2:], [1, 1]
+        boxes = torch.tensor([[1, 2, 20, 25, 1]] * 4, dtype=torch.int32)
+        memory.batch(range(4), new, tdmer.Augment(pad=4, flip=True), torch.float32)
+        _, _, kinds = memory.batch(range(4), new, draws=tdmer.Draws(boxes))
+        assert kinds.tolist() == [1, 2, 0, 0]
+
+
+if __name__ == "__main__":
+    launch_all(sys.argv[1])

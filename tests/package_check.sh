@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# Installs tdmer in each way that users do, and runs it from outside the checkout.
+# Usage: tests/package_check.sh PYTHON [wheel] [git] [no-compiler], from the repository's root.
+# PYTHON lends its dependencies, so that torch is not installed again.
+set -euo pipefail
+python=$(realpath --no-symlinks "$1")
+shift
+root=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+install() {
+  "$python" -m venv --clear env
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  "$python" -c "$packages" >"$(env/bin/python -c "$packages")/dependencies.pth"
+  env/bin/python -m pip install --quiet --ignore-installed --no-deps "$1"
+  env/bin/python -c 'import sys, tdmer; assert tdmer.__file__.startswith(sys.prefix)'
+}
+
+run_demo() {
+  env/bin/tdmer demo --out "$1"
+  test -s "$1/demo.png"
+  if grep -q '"backend": "reference"' "$1/cp/results.json"; then
+    echo "The $1 install has no native kernels." >&2
+    exit 1
+  fi
+}
+
+(($#)) || set -- wheel git no-compiler
+for way in "$@"; do
+  echo "== $way"
+  case $way in
+    wheel) # from the sdist, for every CUDA architecture
+      TDMER_CUDA_ARCHS='' "$python" -m build --outdir dist "$root" >build.log 2>&1 ||
+        { cat build.log; exit 1; }
+      install dist/*.whl
+      env/bin/python -c 'import shutil, torch, tdmer._native as native
+assert native.has_cuda or not shutil.which("nvcc")'
+      run_demo wheel
+      ;;
+    git)
+      TDMER_CUDA=off install "git+file://$root"
+      run_demo git
+      ;;
+    no-compiler)
+      CXX=$work/absent install "git+file://$root"
+      env/bin/python -c 'import torch, tdmer
+white = torch.full((1, 3, 8, 8), 255, dtype=torch.uint8)
+assert tdmer.compress(white).decode().equal(white)' 2>warning
+      grep 'C++ compiler' warning
+      ;;
+    *)
+      echo "Unknown way to install: $way" >&2
+      exit 2
+      ;;
+  esac
+done
