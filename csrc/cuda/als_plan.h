@@ -94,7 +94,7 @@ struct TunedAls {
 using SmallAls = TunedAls<32, 12, 48, 32, 12, 3, 1>;     // one warp, everything shared
 using MediumAls = TunedAls<64, 24, 56, 96, 4, 3, 1>;     // all but the previous factors shared
 using LargeAls = TunedAls<224, 80, 195, 384, 1, 5, 4>;   // the system and the factors shared
-using CompactAls = TunedAls<224, 80, 48, 384, 1, 4, 4>;  // the system shared, the rest cached
+using CompactAls = TunedAls<224, 80, 48, 448, 1, 2, 4>;  // the system shared, the rest cached
 
 // Any native shape, with the layout as an argument.
 struct GeneralAls {
