@@ -1,5 +1,6 @@
 """The commands, and the one place where errors become messages."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line, by default that of this process, and exit with its status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has ε, or a path's é
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

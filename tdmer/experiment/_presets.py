@@ -28,7 +28,8 @@ PRESETS: dict[str, dict[str, object]] = {
         "base": 4,
         "increment": 2,
         "backbone": "resnet8",
-        "memory": 50,
+        "memory": 200,
+        "max_error": 0.15,  # the night sky is so dark that few of its crops are within 0.07
         "batch_size": 32,
         "epoch_scale": 0.05,
         "equal_updates": True,
