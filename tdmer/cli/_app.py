@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
     except _UsageError as error:
         _fail(error.format_message(), USER_ERROR)
-    except (SettingsError, DataError) as error:
+    except (SettingsError, DataError, MemoryError) as error:
         _fail(str(error), USER_ERROR)
     except (DivergenceError, OSError) as error:
         _fail(str(error), 1)

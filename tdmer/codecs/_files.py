@@ -36,6 +36,8 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     target = Path(path).resolve()  # writes through a symbolic link instead of replacing it
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}. Create the folder {target.parent} first.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}, which is a folder. Give a file name.")
     # Unlike tempfile's private files, a plain open() follows the user's umask.
     partial = target.with_name(f".tdmer-{uuid.uuid4().hex}.partial")
     try:

@@ -8,6 +8,7 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._settings import Settings
 
 DEFAULT_IMAGES = 2000
+_MAX_BYTES = 2**50
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -30,13 +31,20 @@ class Budget:
 
 def parse_size(size: int | str, image_bytes: int) -> int:
     """Bytes in `size`: a bare number counts raw images, and one with a unit counts bytes."""
+    nbytes = _count_bytes(size, image_bytes)
+    if nbytes > _MAX_BYTES:
+        raise SettingsError(f"a memory of {size} is past the limit of 1 PiB; give a smaller size")
+    return int(nbytes)
+
+
+def _count_bytes(size: int | str, image_bytes: int) -> Decimal:
     text = str(size).strip().lower()
     if text.isdecimal():
-        return int(text) * image_bytes
+        return Decimal(text) * image_bytes
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text)
     if match is None or match[2] not in _UNITS:
         raise SettingsError(
             f"{size!r} is not a memory size; give a number of raw images, such as 2000, "
             "or of B, kB, MB, GB, KiB, MiB or GiB, such as 6MiB"
         )
-    return int(Decimal(match[1]) * _UNITS[match[2]])
+    return Decimal(match[1]) * _UNITS[match[2]]

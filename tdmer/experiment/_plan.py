@@ -20,7 +20,7 @@ from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
 from tdmer.learners._base import Learner, Task
 from tdmer.learners._registry import LEARNERS
-from tdmer.memory._quota import plan_quota
+from tdmer.memory._quota import plan_quota, saves_bytes
 from tdmer.models._registry import BackboneFactory, find_backbone
 
 
@@ -56,7 +56,10 @@ class Plan:
 
     def adaptive_copies(self, task: Task) -> int:
         """How many decoded copies of new images join each of the task's epochs."""
-        if self.budget is None or self.codec.lossless:
+        stores_codes = self.settings.raw_fraction < 1 and saves_bytes(
+            self.codec, self.dataset.image_shape
+        )
+        if self.budget is None or self.codec.lossless or not stores_codes:
             return 0
         return round(self.settings.adaptive_share * sum(task.class_sizes))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tdmer.codecs._files import write_atomically
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._evaluation import Accuracy
 from tdmer.experiment._settings import Settings
@@ -95,12 +96,7 @@ def write_results(results: Results, folder: Path, overwrite: bool) -> Path:
     path = folder / RESULTS_FILE
     if path.exists() and not overwrite:
         path = path.with_suffix(f".{os.getpid()}.json")
-    partial = folder / f".{RESULTS_FILE}.{os.getpid()}"
-    try:
-        partial.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, (json.dumps(results, indent=2) + "\n").encode())
     return path
 
 

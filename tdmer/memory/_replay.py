@@ -140,7 +140,7 @@ class ReplayMemory:
         new_rows = {label: row for row, label in enumerate(new_labels, len(arena.table))}
         class_count = len(arena.table) + len(new_labels)
         quota = self._plan(class_count, shape)
-        for label in self._labels_emptied_by(quota):
+        for label in self._labels_to_recode(quota):
             members.setdefault(label, np.empty(0, dtype=np.int64))
 
         rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=[self._counter]))
@@ -238,11 +238,10 @@ class ReplayMemory:
         )
         return ClassContent(label, raw, coded, seen=0, tested=0, passed=0)
 
-    def _labels_emptied_by(self, quota: Quota) -> list[int]:
-        """Classes that cutting would leave with nothing. They are selected anew instead."""
+    def _labels_to_recode(self, quota: Quota) -> list[int]:
+        """Classes that cutting would cost raw images while room for their codes stays unused."""
         table = self._arena.table
-        keeps_some = np.minimum(table[:, [RAW, CODED]], quota).any(axis=1)
-        return table[~keeps_some & (table[:, RAW] > 0), LABEL].tolist()
+        return table[(table[:, RAW] > quota.raw) & (table[:, CODED] < quota.coded), LABEL].tolist()
 
     def _generator(self) -> torch.Generator:
         # torch's CPU generator uses 32 bits of its seed; an odd step visits all before repeating.
@@ -266,8 +265,11 @@ class ReplayMemory:
             )
 
     def _warn_of_shortage(self, short: Sequence[ClassContent], quota: Quota) -> None:
-        if short and not self._reported_shortage:
-            worst = min(short, key=lambda content: len(content.coded))
+        """Once, except that a class with no exemplar at all is always reported."""
+        if not short:
+            return
+        worst = min(short, key=lambda content: len(content.raw) + len(content.coded))
+        if len(worst.raw) + len(worst.coded) == 0 or not self._reported_shortage:
             warnings.warn(
                 f"Too few images are within max_error={self._max_error}: candidates ran out in "
                 f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} of "

@@ -36,6 +36,8 @@ def batch(
         raise ValueError("A random augmentation needs its numbers. Pass draws=augment.draw(...).")
     if dtype is None:
         dtype = torch.float32 if augment.normalizes else torch.uint8
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch dtype, such as torch.float32, not {dtype!r}.")
     if dtype == torch.uint8 and augment.normalizes:
         raise ValueError("Normalised pixels do not fit in uint8. Pass dtype=torch.float32.")
 

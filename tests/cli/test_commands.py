@@ -147,3 +147,12 @@ def test_the_manual_lists_every_setting_and_preset():
     manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
     flags = [f"--{setting.name.replace('_', '-')}" for setting in fields(Settings)]
     assert [name for name in (*flags, *PRESETS) if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("size", "complaint"), [("900000GiB", "Cannot allocate"), ("9" * 22, "1 PiB")]
+)
+def test_a_memory_too_large_for_the_machine_is_one_line(tdmer, size, complaint):
+    status, _, errors = tdmer(f"run {SHORT} --memory {size}")
+    assert (status, errors.count("\n")) == (2, 1)
+    assert complaint in errors

@@ -136,3 +136,11 @@ def test_the_announced_work_is_the_work_done(plan):
     totals, counter = [], Counter()
     Run(plan(), counter).complete()
     assert totals == [counter.done] * 3 == [2 * (88 + 168 + 180)] * 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "copies"), [({}, 8), ({"raw_fraction": 1}, 0), ({"rank": 10}, 0)]
+)
+def test_adaptive_training_needs_a_memory_that_stores_codes(plan, changes, copies):
+    planned = plan(**changes)
+    assert planned.adaptive_copies(planned.tasks[0]) == copies

@@ -95,6 +95,26 @@ def test_a_class_that_loses_its_only_raw_image_keeps_it_as_a_code():
     assert contents(memory) == {0: ([], [7]), 1: ([], [9])}
 
 
+def test_a_small_class_encodes_the_raw_images_that_no_longer_fit():
+    memory = memory_for(raw=2, coded=10, classes=4)
+    memory.add(tagged(range(7)), [0] * 7)
+    before, _ = contents(memory)[0]
+    memory.add(tagged(range(7, 10)), [1, 2, 3])
+    assert contents(memory)[0] == (before[:2], before[2:])
+    assert len(before) == 7
+
+
+def test_a_class_left_without_exemplars_is_always_reported():
+    memory = tdmer.ReplayMemory(3 * RAW_BYTES, CODEC)
+    with pytest.warns(UserWarning, match="class 0 has 0 of"):
+        memory.add(tagged(range(3), noisy=True), [0] * 3)
+    assert memory.counts()[0] == (1, 0)
+    with pytest.warns(UserWarning, match="class 0 has 0 of"):
+        memory.add(tagged([3]), [1])
+    assert memory.counts() == {0: (0, 0), 1: (0, 1)}
+    assert memory.sample(20)[1].tolist() == [1] * 20
+
+
 def test_any_integers_are_labels():
     labels = [2**63 - 1, -1, -(2**63), 0]
     memory = memory_for(raw=1, coded=1, classes=6)
@@ -127,9 +147,8 @@ def test_running_out_of_candidates_is_reported_once():
     with pytest.warns(UserWarning, match="max_error=0.07.* class 4 has 3 of 20"):
         memory.add(tagged(range(30), noisy=torch.arange(30) >= 3), [4] * 30)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        memory.add(tagged(range(30), noisy=True), [5] * 30)
-    assert memory.counts() == {4: (0, 3), 5: (0, 0)}
-    assert memory.sample(20)[1].tolist() == [4] * 20
+        memory.add(tagged(range(30), noisy=torch.arange(30) >= 1), [5] * 30)
+    assert memory.counts() == {4: (0, 3), 5: (0, 1)}
 
 
 def test_small_work_buffers_give_the_same_memory(monkeypatch, tmp_path):

@@ -23,12 +23,13 @@ COMPONENTS = [
 ]
 
 
-def coded_images():
+def assert_coded_images(decoded):
+    """Each pixel is the rounded sum, except that a backend may round a near tie the other way."""
     images = [
         sum(weight / 127**3 * np.einsum("c,h,w->chw", *columns) for weight, *columns in image)
         for image in COMPONENTS
     ]
-    return torch.tensor(np.clip(images, 0, 255).round(), dtype=torch.uint8)
+    np.testing.assert_allclose(decoded.cpu(), np.clip(images, 0, 255), rtol=0, atol=0.52)
 
 
 def test_raw_codes():
@@ -40,7 +41,7 @@ def test_raw_codes():
 def test_cp_codes(backend):
     codes = tdmer.load(FIXTURES / "cp-codes-1.tdmer", backend.device)
     assert (codes.codec, codes.nbytes) == (tdmer.CP(rank=2), 44)
-    assert torch.equal(codes.decode().cpu(), coded_images())
+    assert_coded_images(codes.decode())
 
 
 def test_memory(backend):
@@ -53,7 +54,7 @@ def test_memory(backend):
     assert labels.tolist() == [2**40] * 3 + [-3] * 2
     assert kinds.tolist() == [1, 1, 2, 1, 2]
     assert torch.equal(images[kinds == 1], RAW_IMAGES)
-    assert torch.equal(images[kinds == 2], coded_images())
+    assert_coded_images(images[kinds == 2])
 
 
 @pytest.mark.parametrize("name", ["raw-codes-1", "cp-codes-1", "memory-1"])

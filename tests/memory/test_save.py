@@ -62,3 +62,8 @@ def test_an_inconsistent_file_is_refused_despite_its_checksum(where, value, mess
     write_record(tmp_path / "bad.tdmer", record)
     with pytest.raises(ValueError, match=f"bad.tdmer: .*{message}"):
         tdmer.load(tmp_path / "bad.tdmer")
+
+
+def test_saving_over_a_folder_is_refused(tmp_path):
+    with pytest.raises(IsADirectoryError, match="Give a file name"):
+        tdmer.ReplayMemory(1000).save(tmp_path)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tdmer
+from tdmer.ops._batch import prepare
 from tdmer.ops._checks import as_integers
 from tests.photos import photo_crops
 
@@ -92,6 +93,11 @@ def test_factors_of_mismatched_shapes():
 def test_bad_augmentations(settings):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(settings))} must be"):
         tdmer.Augment(**settings)
+
+
+def test_a_dtype_by_name_is_refused():
+    with pytest.raises(TypeError, match="torch dtype"):
+        prepare(IMAGES, dtype="float32")
 
 
 def test_global_settings_neither_matter_nor_move(backend):

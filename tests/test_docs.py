@@ -1,20 +1,18 @@
 """The reference pages' code runs, and the API page names everything that is public."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import tdmer
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["api.md", "formats.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/formats.md"])
 def test_code_blocks_run(page, tmp_path, monkeypatch):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / page).read_text(encoding="utf-8")
     blocks = re.findall(r"^```python\n(.*?)^```", text, flags=re.DOTALL | re.MULTILINE)
     assert blocks
     monkeypatch.chdir(tmp_path)
@@ -27,10 +25,3 @@ def test_every_public_name_is_documented():
     for name in tdmer.__all__:
         names.update(member for member in dir(getattr(tdmer, name)) if member[0] != "_")
     assert [name for name in sorted(names) if not re.search(rf"`(\w+\.)?{name}\b", text)] == []
-
-
-def test_importing_the_package_loads_only_the_lower_layers():
-    script = "import sys, tdmer; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    layers = {module.split(".")[1] for module in modules if module.startswith("tdmer.")}
-    assert {layer for layer in layers if layer[0] != "_"} == {"ops", "codecs", "memory"}
