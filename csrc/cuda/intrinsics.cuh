@@ -20,11 +20,14 @@ __device__ __forceinline__ uint32_t round_to_pixel(float value) {
   return pixel;
 }
 
-// The bits of the nearest IEEE half.
+// The bits of the nearest IEEE half. They leave through an integer register because ptxas 13.0
+// compiles a byte store from the half's own register as a conversion of its value to uint8.
 __device__ __forceinline__ uint16_t round_to_float16(float value) {
-  uint16_t bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
+  uint32_t bits;
+  asm("{ .reg .b16 half; cvt.rn.f16.f32 half, %1; cvt.u32.u16 %0, half; }"
+      : "=r"(bits)
+      : "f"(value));
+  return static_cast<uint16_t>(bits);
 }
 
 __device__ __forceinline__ float float16_to_float(uint16_t bits) {

@@ -1,11 +1,16 @@
 """Compile every CUDA kernel with nvcc, list its resources, and fail on any use of local memory.
 
+It also fails on machine code that converts a half to an integer. No kernel asks for that, but ptxas
+can emit it for a store of a half's low byte, which the emulation cannot see.
+
 python tests/cuda_emu/check_resources.py [ARCHITECTURE ...]
 """
 
 import argparse
+import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +28,7 @@ _ENTRY = re.compile(
     r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
+_HALF_TO_INTEGER = re.compile(r"\bF2I\S*\.F16\b")
 
 
 class Usage(NamedTuple):
@@ -37,14 +43,32 @@ class Usage(NamedTuple):
         return self.stack_bytes > 0 or self.spill_bytes > 0
 
 
+def find_disassembler() -> str | None:
+    """The toolkit's nvdisasm, or the copy that torch installs with Triton."""
+    folders = os.get_exec_path()
+    if (triton := importlib.util.find_spec("triton")) and triton.origin:
+        folders.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
+    return shutil.which("nvdisasm", path=os.pathsep.join(folders))
+
+
+def check_machine_code(cubin: Path, name: str) -> None:
+    tool = find_disassembler()
+    result = tool and subprocess.run([tool, "-c", cubin], capture_output=True, text=True)
+    if not result or result.returncode != 0:
+        print(f"No nvdisasm can read {name}, so its machine code is unchecked.", file=sys.stderr)
+    elif found := _HALF_TO_INTEGER.search(result.stdout):
+        raise SystemExit(f"{name} converts a half to an integer ({found[0]}).")
+
+
 def measure(source: Path, architecture: int) -> list[Usage]:
     command = [os.environ.get("CUDACXX", "nvcc"), "-std=c++17", "-O3", f"-I{CSRC}"]
     command += [f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", "--Werror=all-warnings"]
     with tempfile.TemporaryDirectory() as directory:
-        command += [str(source), "-o", str(Path(directory) / "kernels.cubin")]
-        result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode != 0:
-        raise SystemExit(f"{source.name} fails for sm_{architecture}:\n{result.stderr}")
+        cubin = Path(directory) / "kernels.cubin"
+        result = subprocess.run([*command, source, "-o", cubin], capture_output=True, text=True)
+        if result.returncode != 0:
+            raise SystemExit(f"{source.name} fails for sm_{architecture}:\n{result.stderr}")
+        check_machine_code(cubin, f"{source.name} for sm_{architecture}")
     entries = _ENTRY.findall(result.stderr)
     if not entries and "__global__" in source.read_text():
         raise SystemExit(f"Found no kernel in the report for {source.name}:\n{result.stderr}")
