@@ -8,6 +8,10 @@ nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || {
   echo "gpu-check needs an NVIDIA GPU and its driver." >&2
   exit 2
 }
+command -v compute-sanitizer >/dev/null || {
+  echo "gpu-check needs the CUDA toolkit's compute-sanitizer on the PATH." >&2
+  exit 2
+}
 "$python" - <<'PYTHON'
 import importlib.util
 import sys
