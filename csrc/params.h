@@ -110,8 +110,8 @@ struct BatchParams {
   Images new_images;
   const int64_t* new_labels;
 
-  const Crop* crops;        // [count], or null for the whole image
-  const float* brightness;  // [count], or null for 1
+  const Crop* crops;                              // [count], or null for the whole image
+  const float* brightness;                        // [count], or null for 1
   float scale[kMaxChannels], bias[kMaxChannels];  // float outputs are pixel * scale + bias
 
   int64_t out_height, out_width;  // 1 to kMaxSide
