@@ -13,6 +13,18 @@ from tdmer.models._classifier import Classifier, Outputs
 
 FIRST_TASK_SCHEDULE = SteppedSGD(epochs=200, milestones=(60, 120, 170), weight_decay=5e-4)
 
+# Makes one pass over the task's training images, unaugmented and normalised, with their labels.
+TaskImages = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a learner is built from."""
+
+    make_backbone: Callable[..., nn.Module]
+    image_shape: tuple[int, int, int]
+    dataset: str = "cifar100"  # some papers tune their method to each
+
 
 @dataclass(frozen=True)
 class Task:
@@ -22,6 +34,7 @@ class Task:
     old_classes: int
     class_sizes: tuple[int, ...]  # training images of each new class
     exemplars: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # label: (raw, coded)
+    nominal_exemplars: int = 0  # what a raw memory of the same bytes would hold of each old class
 
     @property
     def new_classes(self) -> int:
@@ -54,7 +67,9 @@ class Stage:
     """One spell of training with one optimiser.
 
     The loop calls `network` on a batch and gives the outputs to `loss`, which returns one value
-    per image; the loop weights and averages them. `parameters` is called as the stage starts.
+    per image; the loop weights and averages them. `parameters` is called as the stage starts:
+    only those get gradients, and each of them must get one in every step. The loop puts `network`
+    in train mode and the rest of the learner in eval mode.
 
     The "mixed" pool is the task's images with the old classes' exemplars. The "memory" pool is
     the exemplars alone, the new classes' included, so those stages run last.
@@ -63,36 +78,65 @@ class Stage:
     name: str
     network: nn.Module
     parameters: Callable[[], Iterable[nn.Parameter]]
-    loss: Callable[[Any, Batch], Tensor]
+    loss: Callable[[Any, Any], Tensor]  # the outputs, and the batch or what `mix` made of it
     schedule: Schedule
     pool: Literal["mixed", "memory"] = "mixed"
+    mix: Callable[[Batch], Batch] | None = None  # may draw from torch's global generators
+    repeats: int = 1  # each drawn image appears this often in a row, with its own augmentation
 
 
 class Learner(nn.Module, ABC):
     """A model and the way it learns. By default each task is one stage over all parameters.
 
-    All state lives in the module, and only `grow` changes its shape. Calling `grow` for tasks
-    0 to t on a fresh learner therefore gives one that can load the state dict of task t.
+    A task goes through `grow`, `prepare`, the stages on the mixed pool, `finish`, the choice of
+    exemplars, and the stages on the memory pool.
+
+    All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks
+    0 to t on a fresh learner therefore gives one that can load any state dict of task t. A
+    keyword-only argument of the constructor comes from the setting of the same name.
     """
 
     uses_memory: ClassVar[bool]
+    keeps_all_data: ClassVar[bool] = False  # the mixed pool has every class's training images
+    own_backbone: ClassVar[str | None] = None  # the name of one that the learner builds itself
+    default_batch_size: ClassVar[int] = 128
+    default_augment: ClassVar[str] = "none"
     first_schedule: ClassVar[Schedule] = FIRST_TASK_SCHEDULE
     later_schedule: ClassVar[Schedule]
 
-    def __init__(self, make_backbone: Callable[[], nn.Module]) -> None:
+    def __init__(self, setup: Setup) -> None:
+        """Raises ValueError for a backbone or an option that the learner cannot use."""
         super().__init__()
-        self.model = Classifier(make_backbone())
+        self.model = self.build_model(setup)
+
+    def build_model(self, setup: Setup) -> Any:
+        return Classifier(setup.make_backbone())
 
     def forward(self, images: Tensor) -> Outputs:
         """The features and logits by which the learner is scored and exemplars are herded."""
         return self.model(images)
 
+    def other_networks(self) -> dict[str, nn.Module]:
+        """Networks that return `Outputs` and are scored too, under these names."""
+        return {}
+
+    def parameter_count(self) -> int:
+        """Of the network that `forward` runs."""
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def statistics_bytes(self) -> int:
+        """What the learner keeps about old data in place of exemplars."""
+        return 0
+
     def grow(self, task: Task) -> None:
         """Make room for the task's classes."""
         self.model.head.grow(task.new_classes)
 
+    def prepare(self, task: Task, images: TaskImages) -> None:
+        """Called in eval mode, without gradients, before the first stage."""
+
     def stages(self, task: Task) -> list[Stage]:
-        """The task's stages. Changes nothing: it is also called in advance, to plan the run."""
+        """The task's stages. Changes nothing: it is also called before `grow`, to plan the run."""
         schedule = self.later_schedule if task.index else self.first_schedule
 
         def loss(outputs: Outputs, batch: Batch) -> Tensor:
@@ -103,8 +147,8 @@ class Learner(nn.Module, ABC):
         return [Stage("train", self.model, self.model.parameters, loss, schedule)]
 
     @abstractmethod
-    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+    def loss(self, task: Task, outputs: Any, batch: Batch) -> Tensor:
         """Each image's loss, from the second task on."""
 
-    def finish(self, task: Task) -> None:
-        """Called after the stages on the mixed pool, before exemplars are chosen."""
+    def finish(self, task: Task, images: TaskImages) -> None:
+        """Called in eval mode, without gradients, after the stages on the mixed pool."""

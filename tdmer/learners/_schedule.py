@@ -1,5 +1,6 @@
 """Optimisers and learning-rate schedules."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -17,7 +18,12 @@ class Schedule(Protocol):
 
     def learning_rate(self, epoch: int) -> float: ...
 
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer: ...
+    def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        """The loop calls its `step` with a closure that computes the gradients afresh."""
+
+
+def scale_epochs(epochs: int, factor: float) -> int:
+    return max(1, round(epochs * factor))
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,14 @@ class SteppedSGD:
     """SGD with momentum, whose rate drops tenfold once each milestone's epochs are done."""
 
     epochs: int
-    milestones: tuple[int, ...]
     weight_decay: float
+    milestones: tuple[int, ...] = ()
     initial_rate: float = 0.1
     momentum: float = 0.9
 
     def scaled(self, factor: float) -> "SteppedSGD":
-        def scale(epochs: int) -> int:
-            return max(1, round(epochs * factor))
-
-        milestones = tuple(scale(milestone) for milestone in self.milestones)
-        return replace(self, epochs=scale(self.epochs), milestones=milestones)
+        milestones = tuple(scale_epochs(milestone, factor) for milestone in self.milestones)
+        return replace(self, epochs=scale_epochs(self.epochs, factor), milestones=milestones)
 
     def learning_rate(self, epoch: int) -> float:
         return self.initial_rate * 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
@@ -44,3 +47,11 @@ class SteppedSGD:
         return optim.SGD(
             parameters, self.initial_rate, momentum=self.momentum, weight_decay=self.weight_decay
         )
+
+
+@dataclass(frozen=True)
+class CosineSGD(SteppedSGD):
+    """The rate follows half a cosine, and would reach 0 in the epoch after the last."""
+
+    def learning_rate(self, epoch: int) -> float:
+        return self.initial_rate * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
