@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from tdmer import Augment
-from tdmer.data._dataset import DataError, Dataset, TensorSplit
+from tdmer.data._dataset import DataError, DataOptions, Dataset, TensorSplit
 from tdmer.data._parquet import ParquetSplit
 
 CLASSES = 100
@@ -20,8 +20,9 @@ AUGMENT = Augment(
 )
 
 
-def open_cifar100(folder: Path | None) -> Dataset:
+def open_cifar100(options: DataOptions) -> Dataset:
     """Read `folder`, whichever form it holds. Only without one is anything downloaded."""
+    folder = options.folder
     if folder is None:
         return _from_torchvision(DOWNLOAD_FOLDER, download=True)
     if not folder.is_dir():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,21 @@ from tdmer import Augment
 
 class DataError(Exception):
     """A data set is missing, damaged or not what it was said to be."""
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """How to open a data set.
+
+    `class_names` fixes the classes and their numbers, even if some no longer have any files.
+    """
+
+    folder: Path | None = None
+    image_size: int | None = None
+    holdout: float = 0.2
+    skip_damaged: bool = False
+    workers: int = 0
+    class_names: Sequence[str] | None = None
 
 
 class LabelledImages(NamedTuple):
@@ -58,5 +74,12 @@ class Dataset:
 
 def read_classes(split: Split, classes: Sequence[int], first_label: int = 0) -> LabelledImages:
     """All images of `classes`, the j-th of which gets the label `first_label + j`."""
-    rows, positions = (split.classes[:, None] == torch.tensor(classes)).nonzero(as_tuple=True)
+    rows, positions = find_classes(split, classes)
     return LabelledImages(split.read(rows), positions + first_label)
+
+
+def find_classes(split: Split, classes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The ascending rows of the images of `classes`, and each one's place in `classes`."""
+    wanted, places = torch.tensor(classes, dtype=torch.int64).sort()
+    rows = torch.isin(split.classes, wanted).nonzero().flatten()
+    return rows, places[torch.searchsorted(wanted, split.classes[rows])]

@@ -1,7 +1,6 @@
 """A small data set that needs no download: crops of the photos that scikit-image ships."""
 
 from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from tdmer import Augment
-from tdmer.data._dataset import DataError, Dataset, TensorSplit
+from tdmer.data._dataset import DataError, DataOptions, Dataset, TensorSplit
 
 PHOTOS = {
     "astronaut": "astronaut.png",
@@ -31,9 +30,9 @@ TEST_CROPS = 100
 AUGMENT = Augment(pad=4, flip=True, brightness=63 / 255, mean=(0.45,) * 3, std=(0.25,) * 3)
 
 
-def open_photos(folder: Path | None) -> Dataset:
+def open_photos(options: DataOptions) -> Dataset:
     """Ten classes, one per photo. Training and test crops share no pixel."""
-    if folder is not None:
+    if options.folder is not None:
         raise DataError("the photos data set comes with scikit-image; leave out --data")
     generator = torch.Generator().manual_seed(0)
     crops = [crop_photo(_load(file), generator) for file in PHOTOS.values()]

@@ -1,13 +1,18 @@
 """The stream of batches: a task's images and the memory's exemplars, shuffled together."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tdmer import Augment, Codes, ReplayMemory
-from tdmer.data._dataset import LabelledImages
+from tdmer import Augment, ReplayMemory
+from tdmer.codecs import Codec
+from tdmer.data._feeds import Epoch, Step, open_feed
+from tdmer.data._images import WHOLE, Shard, TaskImages
+from tdmer.data._policies import POLICIES, apply_policy
+from tdmer.ops._batch import prepare
 
 
 class Batch(NamedTuple):
@@ -19,63 +24,71 @@ class Batch(NamedTuple):
 class Pool:
     """All that a stage trains on, addressed as exemplars, then new images, then decoded copies.
 
-    Adaptive training passes `codes`, the new images encoded. Each epoch then decodes a fresh
-    random `copies` of them, which count as new images.
+    For adaptive training, each epoch adds `copies` random new images that have been through
+    `codec`. They count as new images.
     """
 
     def __init__(
         self,
-        new: LabelledImages,
+        new: TaskImages | None,
         memory: ReplayMemory | None,
         augment: Augment,
-        codes: Codes | None = None,
+        *,
+        codec: Codec | None = None,
         copies: int = 0,
+        policy: str = "none",
     ) -> None:
         if memory is None:  # an empty one gives every learner the same path to the batch op
-            memory = ReplayMemory(budget_bytes=1, device=new.images.device)
+            device = "cpu" if new is None else new.labels.device
+            memory = ReplayMemory(budget_bytes=1, device=device)
+        originals = 0 if new is None else len(new)
+        if copies and (codec is None or copies > originals):
+            raise ValueError(f"{copies} copies need a codec and at least as many new images.")
         self._memory = memory
         self._augment = augment
-        self._codes = codes
-        self._originals = len(new.labels)
-        self._copies = copies
-        if copies:
-            new = LabelledImages(*(torch.cat([part, part[:copies]]) for part in new))
-        self._new = new
+        self._new_count = originals + copies
+        self._feed = open_feed(new, memory, augment, codec, copies)
+        self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
 
     def __len__(self) -> int:
-        return len(self._memory) + len(self._new.labels)
+        return len(self._memory) + self._new_count
 
-    def epoch(self, length: int, batch_size: int, generator: torch.Generator) -> Iterator[Batch]:
-        """`length` images in random order; none repeats until all have been drawn.
+    def epoch(
+        self,
+        length: int,
+        batch_size: int,
+        generator: torch.Generator,
+        shard: Shard = WHOLE,
+        repeats: int = 1,
+    ) -> Iterator[Batch]:
+        """`length` images in random order; none is drawn again until all have been drawn.
 
-        The epoch depends on `generator` alone. Its random numbers are drawn and sent to the
-        device at the start, so that a step has nothing to wait for.
+        A drawn image fills `repeats` places in a row. The shard gets its slice of each batch of
+        `batch_size`. The epoch depends on `generator` alone, and its random numbers are all
+        drawn at the start, so that a step has nothing to wait for.
         """
-        images = self._new.images
-        if self._codes is not None:
-            self._renew_copies(self._codes, generator)
-        passes = -(-length // len(self))
+        if length == 0 or len(self) == 0:
+            return
+        self._feed.renew_copies(generator)
+        drawn = -(-length // repeats)
+        passes = -(-drawn // len(self))
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
-        order = order[:length].to(images.device)
-        draws = self._augment.draw(length, (images.shape[2], images.shape[3]), generator)
-        draws = draws.to(images.device)
+        order = order[:drawn, None].expand(-1, repeats).flatten()[:length]
+        draws = self._augment.draw(length, self._feed.size, generator)
+        policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)
+        parts = (shard.of(i, min(i + batch_size, length)) for i in range(0, length, batch_size))
+        slices = [slice(part.start, part.stop) for part in parts]
+        steps = self._feed.steps(Epoch(order, draws, slices), generator)
+        for step, places in zip(steps, slices, strict=True):
+            yield self._batch(step, policy_seeds[places])
 
-        for start in range(0, length, batch_size):
-            step = slice(start, start + batch_size)
-            yield Batch(
-                *self._memory.batch(
-                    order[step],
-                    new=self._new,
-                    augment=self._augment,
-                    dtype=torch.float32,
-                    draws=draws[step],
-                    validate=False,
-                )
-            )
-
-    def _renew_copies(self, codes: Codes, generator: torch.Generator) -> None:
-        images, labels = self._new
-        chosen = torch.randperm(self._originals, generator=generator)[: self._copies]
-        chosen = chosen.to(images.device)
-        images[self._originals :] = codes.decode(chosen)
-        labels[self._originals :] = labels[chosen]
+    def _batch(self, step: Step, policy_seeds: Tensor) -> Batch:
+        index, new, draws = step
+        augment = self._augment
+        if not self._transforms:
+            return Batch(*self._memory.batch(index, new, augment, torch.float32, draws, False))
+        unnormalised = replace(augment, mean=None, std=None)
+        pixels, labels, kinds = self._memory.batch(index, new, unnormalised, None, draws, False)
+        pixels = apply_policy(self._transforms, pixels, policy_seeds)
+        normalise = Augment(mean=augment.mean, std=augment.std)
+        return Batch(prepare(pixels, augment=normalise), labels, kinds)

@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR100
 
 from tdmer.data._cifar import open_cifar100
-from tdmer.data._dataset import DataError, read_classes
+from tdmer.data._dataset import DataError, DataOptions, read_classes
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data" / "cifar100"
 NAMES = ["apple", "bear", "cloud"]
@@ -70,24 +70,24 @@ def archive(tmp_path, monkeypatch, server):
 
 
 def test_the_default_downloads_once(archive):
-    assert_is_the_sample(open_cifar100(None))
+    assert_is_the_sample(open_cifar100(DataOptions()))
     assert Path("data/cifar-100-python/train").exists()
     archive.unlink()
-    assert_is_the_sample(open_cifar100(None))
+    assert_is_the_sample(open_cifar100(DataOptions()))
 
 
 def test_a_failed_download_names_the_remedy(archive):
     archive.unlink()
     with pytest.raises(DataError, match=r"cannot download.*--data"):
-        open_cifar100(None)
+        open_cifar100(DataOptions())
 
 
 @pytest.mark.parametrize("folder", ["source", "source/cifar-100-python"])
 def test_an_unpacked_archive_is_read_in_place(archive, folder):
-    assert_is_the_sample(open_cifar100(Path(folder)))
+    assert_is_the_sample(open_cifar100(DataOptions(Path(folder))))
     Path("source/cifar-100-python/test").write_bytes(b"")
     with pytest.raises(DataError, match="incomplete or damaged"):
-        open_cifar100(Path(folder))
+        open_cifar100(DataOptions(Path(folder)))
 
 
 def png(pixels):
@@ -111,7 +111,7 @@ def shards(tmp_path):
 
 
 def test_parquet_shards(shards):
-    assert_is_the_sample(open_cifar100(shards))
+    assert_is_the_sample(open_cifar100(DataOptions(shards)))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_parquet_shards(shards):
 )
 def test_only_the_wanted_rows_are_decoded_and_a_bad_one_is_named(shards, content, complaint):
     write_shard(shards / "train-1.parquet", [png(PIXELS[4]), content], [2, 0])
-    train = open_cifar100(shards).train
+    train = open_cifar100(DataOptions(shards)).train
     assert np.array_equal(read_classes(train, [2]).images, PIXELS[[0, 4]])
     with pytest.raises(DataError, match=rf"row 1 of .*train-1\.parquet {complaint}"):
         read_classes(train, [0])
@@ -144,12 +144,12 @@ def test_only_the_wanted_rows_are_decoded_and_a_bad_one_is_named(shards, content
 def test_a_bad_file_is_refused_on_opening(shards, spoil, complaint):
     spoil(shards / "test-0.parquet")
     with pytest.raises(DataError, match=complaint):
-        open_cifar100(shards)
+        open_cifar100(DataOptions(shards))
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared/data/cifar100")
 def test_the_real_files():
-    dataset = open_cifar100(SHARED)
+    dataset = open_cifar100(DataOptions(SHARED))
     assert dataset.class_names[68] == "road"
     assert torch.bincount(dataset.train.classes).tolist() == [500] * 100
     rows = torch.arange(0, 50_000, 49)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tdmer
-from tdmer.data._dataset import LabelledImages
+from tdmer.data._images import ResidentImages
 from tdmer.data._pool import Pool
 
 PLAIN = tdmer.Augment()
@@ -12,7 +12,7 @@ def noise(count, first_label):
     """Images that a rank-1 code cannot reproduce, each with a label of its own."""
     generator = torch.Generator().manual_seed(first_label)
     images = torch.randint(256, (count, 3, 8, 8), dtype=torch.uint8, generator=generator)
-    return LabelledImages(images, torch.arange(count) + first_label)
+    return ResidentImages(images, torch.arange(count) + first_label)
 
 
 def epoch(pool, length, seed=0):
@@ -46,7 +46,7 @@ def test_a_shorter_or_longer_epoch_draws_evenly(length, repeats):
 def test_adaptive_training_adds_fresh_decoded_copies_each_epoch():
     new = noise(30, 0)
     codes = tdmer.compress(new.images, tdmer.CP(1))
-    pool = Pool(new, None, PLAIN, codes, copies=5)
+    pool = Pool(new, None, PLAIN, codec=tdmer.CP(1), copies=5)
     copied = []
     for seed in range(2):
         images, labels, kinds = epoch(pool, len(pool), seed)
@@ -62,8 +62,7 @@ def test_adaptive_training_adds_fresh_decoded_copies_each_epoch():
 def test_an_epoch_does_not_depend_on_the_epochs_before_it():
     new = noise(20, 0)
     augment = tdmer.Augment(pad=2, flip=True, brightness=0.2)
-    codes = tdmer.compress(new.images, tdmer.CP(1))
-    used, fresh = (Pool(new, tdmer.ReplayMemory(999), augment, codes, copies=4) for _ in range(2))
+    used, fresh = (Pool(new, None, augment, codec=tdmer.CP(1), copies=4) for _ in range(2))
     epoch(used, 24, seed=1)
     torch.testing.assert_close(epoch(used, 24, seed=2), epoch(fresh, 24, seed=2), rtol=0, atol=0)
 

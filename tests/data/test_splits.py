@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tdmer.data._dataset import TensorSplit, read_classes
+from tdmer.data._dataset import DataOptions, TensorSplit, read_classes
 from tdmer.data._photos import CELL, GRID, crop_photo, open_photos
 from tdmer.data._splits import shuffled_classes, split_into_tasks
 
@@ -43,7 +43,7 @@ def test_training_and_test_crops_share_no_pixel():
 
 
 def test_photo_classes_carry_the_right_names():
-    photos = open_photos(None)
+    photos = open_photos(DataOptions())
     grey = (photos.train.images == photos.train.images[:, :1]).flatten(1).all(1)
     grey_classes = [
         name
