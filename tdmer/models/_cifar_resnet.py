@@ -3,53 +3,65 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tdmer.models._staged import StagedBackbone, convolution, projection
+
 STAGE_WIDTHS = (16, 32, 64)
 
 
-def _conv3x3(in_channels: int, out_channels: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv
-
-
-class Block(nn.Module):
-    """Two convolutions and a shortcut that has no parameters."""
+class PaddedShortcut(nn.Module):
+    """Subsamples and appends channels of zeros, and so needs no parameters."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
-        self.conv1 = _conv3x3(in_channels, out_channels, stride)
-        self.bn1 = nn.BatchNorm2d(out_channels)
-        self.conv2 = _conv3x3(out_channels, out_channels)
-        self.bn2 = nn.BatchNorm2d(out_channels)
         self.stride = stride
         self.added_channels = out_channels - in_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-        if self.stride > 1:
-            # Pooling 1×1 windows equals slicing, whose gradient would not be channels-last.
-            x = F.pad(F.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, 0, self.added_channels))
-        return residual.add_(x).relu_()
+        # Pooling 1×1 windows equals slicing, whose gradient would not be channels-last.
+        return F.pad(F.avg_pool2d(x, 1, self.stride), (0, 0, 0, 0, 0, self.added_channels))
 
 
-class CifarResNet(nn.Module):
-    """Maps images of any size to `feature_size` features."""
+class Block(nn.Module):
+    """Two convolutions and a shortcut."""
 
-    feature_size = STAGE_WIDTHS[-1]
-
-    def __init__(self, blocks_per_stage: int, channels: int = 3) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, stride: int, projection_shortcut: bool = False
+    ) -> None:
         super().__init__()
-        width = STAGE_WIDTHS[0]
-        self.stem = nn.Sequential(
-            _conv3x3(channels, width), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-        )
-        self.stages = nn.Sequential()
-        for stage_width in STAGE_WIDTHS:
-            stage = nn.Sequential(Block(width, stage_width, stride=stage_width // width))
-            stage.extend(Block(stage_width, stage_width, 1) for _ in range(blocks_per_stage - 1))
-            self.stages.append(stage)
-            width = stage_width
+        self.conv1 = convolution(in_channels, out_channels, 3, stride)
+        self.bn1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = convolution(out_channels, out_channels, 3)
+        self.bn2 = nn.BatchNorm2d(out_channels)
+        self.shortcut: nn.Module = nn.Identity()
+        if stride > 1:
+            make_shortcut = projection if projection_shortcut else PaddedShortcut
+            self.shortcut = make_shortcut(in_channels, out_channels, stride)
+        self.activation: nn.Module = nn.ReLU(inplace=True)
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps = self.stages(self.stem(images))
-        return F.avg_pool2d(maps, maps.shape[2:]).flatten(1)  # unlike mean, keeps channels-last
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return self.activation(residual.add_(self.shortcut(x)))
+
+
+class CifarResNet(StagedBackbone):
+    def __init__(
+        self,
+        blocks_per_stage: int,
+        channels: int = 3,
+        *,
+        projection_shortcuts: bool = False,
+        last_relu: bool = True,
+    ) -> None:
+        width = STAGE_WIDTHS[0]
+        stem = nn.Sequential(
+            convolution(channels, width, 3), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+        )
+        stages = nn.Sequential()
+        for stage_width in STAGE_WIDTHS:
+            blocks = [Block(width, stage_width, stage_width // width, projection_shortcuts)]
+            blocks += [Block(stage_width, stage_width, 1) for _ in range(blocks_per_stage - 1)]
+            stages.append(nn.Sequential(*blocks))
+            width = stage_width
+        if not last_relu:
+            blocks[-1].activation = nn.Identity()
+        super().__init__(stem, stages, width)

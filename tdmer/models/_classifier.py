@@ -1,6 +1,7 @@
 """A backbone under a head that grows as classes arrive."""
 
 import copy
+import math
 from typing import NamedTuple, cast
 
 import torch
@@ -22,11 +23,19 @@ class GrowingLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(0))
 
     @torch.no_grad()
-    def grow(self, count: int) -> None:
-        """Append `count` outputs, drawn from U(±√(3/d)) with zero bias; the others stay."""
-        rows = torch.empty(count, self.weight.shape[1])
-        nn.init.kaiming_uniform_(rows, nonlinearity="linear")
-        self.weight = nn.Parameter(torch.cat([self.weight, rows.to(self.weight)]))
+    def grow(self, count: int, added_features: int = 0) -> None:
+        """Append `count` outputs and `added_features` inputs.
+
+        Existing weights stay. The others are drawn from U(±√(3/d)), and new biases are zero.
+        """
+        outputs, features = self.weight.shape
+        bound = math.sqrt(3 / (features + added_features))
+
+        def draw(rows: int, columns: int) -> Tensor:
+            return torch.empty(rows, columns).uniform_(-bound, bound).to(self.weight)
+
+        widened = torch.cat([self.weight, draw(outputs, added_features)], dim=1)
+        self.weight = nn.Parameter(torch.cat([widened, draw(count, features + added_features)]))
         self.bias = nn.Parameter(F.pad(self.bias, (0, count)))
 
     def forward(self, features: Tensor) -> Tensor:

@@ -3,22 +3,42 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import get_args
 
 from torch import nn
 
 from tdmer.models._cifar_resnet import CifarResNet
+from tdmer.models._resnet18 import ResNet18, Stem
+from tdmer.models._timm import TimmBackbone, check_timm_model
 
-# Takes the number of colour channels. The module has a `feature_size` and returns that many
-# features for each image.
-BackboneFactory = Callable[[int], nn.Module]
+# Takes the keywords `projection_shortcuts=False` and `last_relu=True`. The module has a
+# `feature_size` and returns that many features for each image.
+BackboneFactory = Callable[..., nn.Module]
+
+TIMM_PREFIX = "timm/"
 
 
-def find_backbone(name: str) -> BackboneFactory:
+def find_backbone(
+    name: str, *, image_shape: tuple[int, int, int], stem: Stem = "3x3", pretrained: bool = False
+) -> BackboneFactory:
+    """Raises ValueError for what cannot be built. Only `resnet18` has a choice of stem."""
+    if stem not in get_args(Stem):
+        raise ValueError(f"unknown stem {stem!r}; use one of {', '.join(get_args(Stem))}")
+    if name.startswith(TIMM_PREFIX):
+        model = name.removeprefix(TIMM_PREFIX)
+        check_timm_model(model, image_shape, pretrained)
+        return partial(TimmBackbone, model, image_shape, pretrained)
     match = re.fullmatch(r"resnet([0-9]{1,4})", name)
     depth = int(match[1]) if match else 0
-    if depth < 8 or depth % 6 != 2:
+    if depth != 18 and (depth < 8 or depth % 6 != 2):
         raise ValueError(
-            f"unknown backbone {name!r}; use a ResNet of depth 6n + 2, "
-            "such as resnet8, resnet20 or resnet32"
+            f"unknown backbone {name!r}; use a CIFAR ResNet of depth 6n + 2, such as resnet32, "
+            "or resnet18, or timm/NAME for a model of the timm library"
         )
-    return partial(CifarResNet, depth // 6)
+    if pretrained:
+        raise ValueError(
+            f"{name} has no pretrained weights; use a timm model, such as timm/resnet18.a1_in1k"
+        )
+    if depth == 18:
+        return partial(ResNet18, stem, image_shape[0])
+    return partial(CifarResNet, depth // 6, image_shape[0])

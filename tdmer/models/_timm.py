@@ -1,0 +1,76 @@
+"""Any model of the timm library as a backbone. timm is slow to import, so that waits for use."""
+
+import difflib
+
+import torch
+from torch import Tensor, nn
+
+
+class TimmBackbone(nn.Module):
+    """A timm model without its classifier. The ResNets' two options are accepted and ignored."""
+
+    def __init__(
+        self,
+        name: str,
+        image_shape: tuple[int, int, int],
+        pretrained: bool,
+        *,
+        projection_shortcuts: bool = False,
+        last_relu: bool = True,
+    ) -> None:
+        import timm
+
+        super().__init__()
+        config = timm.get_pretrained_cfg(name)
+        size = {"img_size": image_shape[1:]} if config and config.fixed_input_size else {}
+        self.network = timm.create_model(
+            name, pretrained=pretrained, num_classes=0, in_chans=image_shape[0], **size
+        )
+        # `num_features` is the wrong width for models with a layer after the pool.
+        with torch.no_grad():
+            self.feature_size = self.network.eval()(torch.zeros(1, *image_shape)).shape[1]
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+
+def check_timm_model(name: str, image_shape: tuple[int, int, int], pretrained: bool) -> None:
+    """Raise ValueError unless the model can be built, run on such images and, if asked, loaded."""
+    _check_name(name, pretrained)
+    # timm's models and the hub's client raise errors of many types.
+    with torch.random.fork_rng(devices=[]):
+        try:
+            TimmBackbone(name, image_shape, pretrained=False)
+        except Exception as error:
+            shape = "×".join(map(str, image_shape))
+            raise ValueError(
+                f"timm/{name} cannot take images of {shape} ({error}); "
+                "use another image size or backbone"
+            ) from error
+        if pretrained:
+            try:
+                TimmBackbone(name, image_shape, pretrained=True)
+            except Exception as error:
+                raise ValueError(
+                    f"cannot load the weights of timm/{name} ({error}); check the connection to "
+                    "the Hugging Face hub, or set HF_HOME to a cache that holds them"
+                ) from error
+
+
+def _check_name(name: str, pretrained: bool) -> None:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        close = difflib.get_close_matches(architecture, timm.list_models())
+        remedy = f"try {', '.join(close)}" if close else "timm.list_models() gives the names"
+        raise ValueError(f"timm has no model {architecture!r}; {remedy}")
+    with_weights = timm.list_models(f"{architecture}.*", pretrained=True)
+    if pretrained and not with_weights:
+        raise ValueError(
+            f"timm has no pretrained weights for {architecture}; train it from scratch"
+        )
+    if tag and name not in with_weights:
+        choices = ", ".join(with_weights or [architecture])
+        raise ValueError(f"timm has no weights {tag!r} for {architecture}; use one of {choices}")
