@@ -1,9 +1,9 @@
 """Fine-tuning: the lower bound, which does nothing against forgetting."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._losses import new_class_entropy
 from tdmer.learners._schedule import SteppedSGD
 from tdmer.models._classifier import Outputs
 
@@ -15,5 +15,4 @@ class Finetune(Learner):
     later_schedule = SteppedSGD(epochs=80, milestones=(40, 70), weight_decay=2e-4)
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
-        old = task.old_classes
-        return F.cross_entropy(outputs.logits[:, old:], batch.labels - old, reduction="none")
+        return new_class_entropy(outputs.logits, batch.labels, task.old_classes)
