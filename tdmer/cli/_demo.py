@@ -1,15 +1,19 @@
 """`tdmer demo`."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from tdmer.cli._display import make_console, make_table, print_heading, show_progress
+from tdmer.cli._display import make_console, make_table, show_progress
 from tdmer.experiment._demo import PICTURE_FILE, plan_demo, save_picture
-from tdmer.experiment._results import RESULTS_FILE, Results, write_results
-from tdmer.experiment._run import Run
+from tdmer.experiment._folder import RESULTS_FILE
+from tdmer.experiment._launch import launch
+from tdmer.experiment._results import Results
+from tdmer.experiment._team import Team
 
 
 def demo(
@@ -24,15 +28,15 @@ def demo(
     """Compare raw and CP exemplars in the same bytes. Needs no download."""
     plans = plan_demo(out, seed, device)
     console = make_console()
-    if any((plan.out / RESULTS_FILE).exists() for plan in plans.values()):
+    if any((plan.settings.folder() / RESULTS_FILE).exists() for plan in plans.values()):
         console.print(f"Replacing the earlier demo in {out}", soft_wrap=True)
 
     results = {}
     for codec, plan in plans.items():
-        print_heading(console, plan)
-        with show_progress(console, len(plan.tasks), brief=True) as monitor:
-            results[codec] = Run(plan, monitor).complete()
-        write_results(results[codec], plan.out, overwrite=True)
+        watch = partial(show_progress, console, brief=True)
+        results[codec] = launch(
+            replace(plan.settings, device=device), Team(), watch, overwrite=True
+        )
         console.print()
 
     _print_comparison(console, results)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from tdmer.experiment._checkpoint import Position
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._plan import Plan
 from tdmer.experiment._results import CLASSIFIERS, Results, TaskResult
@@ -19,9 +20,9 @@ from tdmer.ops._backends import backend_name
 LOG_INTERVAL_SECONDS = 20
 
 
-def make_console() -> Console:
+def make_console(quiet: bool = False) -> Console:
     """A console that prints text as it is, so that a path like `runs/[a]` is not markup."""
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, quiet=quiet)
 
 
 def make_table(headers: Sequence[str], title: str | None = None) -> Table:
@@ -32,7 +33,7 @@ def make_table(headers: Sequence[str], title: str | None = None) -> Table:
     return table
 
 
-def print_heading(console: Console, plan: Plan) -> None:
+def _print_heading(console: Console, plan: Plan) -> None:
     settings = plan.settings
     memory = "no memory"
     if plan.budget is not None:
@@ -43,19 +44,22 @@ def print_heading(console: Console, plan: Plan) -> None:
         f"classes: {settings.classes}, tasks: {len(plan.tasks)}, backbone: {settings.backbone}, "
         f"device: {plan.device}, backend: {backend_name(plan.device)}"
     )
+    if skipped := plan.inventory.skipped:
+        console.print(f"Skipping {len(skipped):,} damaged images")
 
 
 def print_summary(console: Console, results: Results) -> None:
     table = make_table(["Classifier", "Avg", "Last", "Forgetting"], "Accuracy in percent")
     for name in CLASSIFIERS:
-        if (metrics := results[name]) is not None:
+        if (metrics := results.get(name)) is not None:
             table.add_row(name, *(f"{metrics[key]:.2f}" for key in ("avg", "last", "forgetting")))
     console.print(table)
 
 
 @contextmanager
-def show_progress(console: Console, tasks: int, brief: bool = False) -> Iterator[Monitor]:
-    """A monitor that prints a table after each task, or one line if `brief`."""
+def show_progress(console: Console, plan: Plan, brief: bool = False) -> Iterator[Monitor]:
+    """A heading, then a monitor that prints a table after each task, or one line if `brief`."""
+    _print_heading(console, plan)
     progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -69,7 +73,7 @@ def show_progress(console: Console, tasks: int, brief: bool = False) -> Iterator
         disable=not console.is_interactive,
     )
     with progress:
-        yield _ConsoleMonitor(progress, tasks, brief)
+        yield _ConsoleMonitor(progress, len(plan.tasks), brief)
 
 
 class _ConsoleMonitor(Monitor):
@@ -82,6 +86,14 @@ class _ConsoleMonitor(Monitor):
         self._tasks = tasks
         self._place = ""
         self._next_log = 0.0
+
+    def run_resumed(self, finished_tasks: int, position: Position | None) -> None:
+        place = f"after task {finished_tasks}"
+        if position:
+            place = (
+                f"in task {finished_tasks + 1}, after epoch {position.epochs} of {position.stage}"
+            )
+        self._progress.console.print(f"Resuming {place}")
 
     def work_planned(self, images: int) -> None:
         self._progress.update(self._bar, total=self._progress.tasks[0].completed + images)
@@ -114,7 +126,7 @@ class _ConsoleMonitor(Monitor):
             return
         console.print(
             f"\nTask {task.index + 1}/{self._tasks}: {result.classes} classes, "
-            f"{result.updates:,} updates, {result.seconds:.1f} s",
+            f"{result.parameters:,} parameters, {result.updates:,} updates, {result.seconds:.1f} s",
             style="bold",
         )
         if result.budget_bytes:
@@ -122,8 +134,10 @@ class _ConsoleMonitor(Monitor):
                 f"Memory: {result.raw:,} raw + {result.coded:,} coded exemplars, "
                 f"{result.bytes:,} of {result.budget_bytes:,} bytes"
             )
-        table = make_table(["Accuracy", "All classes", "First task", "This task"])
+        if result.statistics_bytes:
+            console.print(f"Statistics of old data: {result.statistics_bytes:,} bytes")
+        table = make_table(["Accuracy", "All classes", "Top-5", "Old classes", "New classes"])
         for name, accuracy in result.accuracy.items():
-            figures = (accuracy.overall, accuracy.by_task[0], accuracy.by_task[-1])
-            table.add_row(name, *(f"{figure:.2f}" for figure in figures))
+            figures = (accuracy.overall, accuracy.top5, accuracy.old, accuracy.new)
+            table.add_row(name, *("" if x is None else f"{x:.2f}" for x in figures))
         console.print(table)

@@ -3,18 +3,20 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tdmer.cli._display import make_console, print_heading, print_summary, show_progress
+from tdmer.cli._display import make_console, print_summary, show_progress
+from tdmer.cli._presets import print_presets
+from tdmer.experiment._folder import RESULTS_FILE
+from tdmer.experiment._launch import launch
 from tdmer.experiment._layers import load_settings
-from tdmer.experiment._plan import make_plan
-from tdmer.experiment._presets import PRESETS
-from tdmer.experiment._results import prepare_folder, write_results
-from tdmer.experiment._run import Run
+from tdmer.experiment._plan import find_device
 from tdmer.experiment._settings import Settings, value_types
+from tdmer.experiment._team import join_team
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
@@ -54,23 +56,28 @@ def run(
         Path | None, typer.Argument(help="TOML file of settings.", show_default=False)
     ] = None,
     preset: Annotated[
-        str | None, typer.Option(help=f"Start from a preset: {', '.join(PRESETS)}.", metavar="NAME")
+        str | None,
+        typer.Option(help="Start from a preset, such as quick; see --list.", metavar="NAME"),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an existing results.json.")
+        bool, typer.Option("--overwrite", help="Discard the folder's run and start again.")
+    ] = False,
+    list_presets: Annotated[
+        bool, typer.Option("--list", help="Show the presets and their published figures.")
     ] = False,
     **flags: object,
 ) -> None:
     """Learn a sequence of tasks and write results.json.
 
-    Flags override the file, which overrides the preset.
+    Flags override the file, which overrides the preset. The same command resumes a broken run.
     """
+    if list_presets:
+        print_presets(make_console())
+        return
     typed = {name: value for name, value in flags.items() if value is not None}
-    plan = make_plan(load_settings(preset, file, typed))
-    prepare_folder(plan.out, overwrite)
-    console = make_console()
-    print_heading(console, plan)
-    with show_progress(console, len(plan.tasks)) as monitor:
-        results = Run(plan, monitor).complete()
+    settings = load_settings(preset, file, typed)
+    with join_team(find_device(settings.device)) as team:
+        console = make_console(quiet=not team.leads)
+        results = launch(settings, team, partial(show_progress, console), overwrite)
     print_summary(console, results)
-    console.print(f"Wrote {write_results(results, plan.out, overwrite)}", soft_wrap=True)
+    console.print(f"The results are in {settings.folder() / RESULTS_FILE}", soft_wrap=True)

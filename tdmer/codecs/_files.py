@@ -16,6 +16,7 @@ from torch import Tensor
 
 FORMAT = 1
 METADATA_KEY = "tdmer"
+PARTIAL_FILES = ".tdmer-*.partial"
 
 RESTORE = "Restore it from a copy, or save it again."
 UPGRADE = "It may come from a newer release, so upgrade tdmer."
@@ -39,13 +40,15 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}, which is a folder. Give a file name.")
     # Unlike tempfile's private files, a plain open() follows the user's umask.
-    partial = target.with_name(f".tdmer-{uuid.uuid4().hex}.partial")
+    partial = target.with_name(PARTIAL_FILES.replace("*", uuid.uuid4().hex))
     try:
         with partial.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # not the temporary name
     finally:
         partial.unlink(missing_ok=True)
 

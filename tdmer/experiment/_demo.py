@@ -1,6 +1,5 @@
 """The demo's two runs, and its picture."""
 
-import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,9 +8,12 @@ import torch
 
 from tdmer import compress
 from tdmer.data._dataset import read_classes
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._folder import RunFolder
 from tdmer.experiment._layers import load_settings
 from tdmer.experiment._plan import Plan, make_plan
-from tdmer.experiment._results import RESULTS_FILE, Results, prepare_folder
+from tdmer.experiment._results import Results
+from tdmer.experiment._settings import Settings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +29,7 @@ def plan_demo(folder: Path, seed: int, device: str) -> dict[str, Plan]:
     for codec in _LINES:
         flags = {"codec": codec, "seed": seed, "device": device, "out": str(folder / codec)}
         plans[codec] = plan = make_plan(load_settings("demo", flags=flags))
-        prepare_folder(plan.out, overwrite=_holds_demo_results(plan))
+        _refuse_other_runs(plan.settings)
     return plans
 
 
@@ -49,12 +51,12 @@ def save_picture(plan: Plan, results: dict[str, Results], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _holds_demo_results(plan: Plan) -> bool:
-    try:
-        earlier = json.loads((plan.out / RESULTS_FILE).read_bytes())
-        return earlier["config"]["dataset"] == plan.settings.dataset
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+def _refuse_other_runs(settings: Settings) -> None:
+    folder = RunFolder(settings.folder())
+    checkpoint, results = folder.read_checkpoint(), folder.read_results()
+    config = checkpoint.config if checkpoint else results["config"] if results else None
+    if config is not None and config.get("dataset") != settings.dataset:
+        raise SettingsError(f"another run already exists in {folder.path}; choose another --out")
 
 
 def _draw_curves(axes: "Axes", results: dict[str, Results], classifier: str, title: str) -> None:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection
 
+_MOST_CHOICES = 50
+
 
 class SettingsError(ValueError):
     """The settings ask for something that cannot be done."""
@@ -15,5 +17,6 @@ class DivergenceError(RuntimeError):
 def require_known(kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         nearest = difflib.get_close_matches(name.lower(), known, n=1)
-        hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
+        choices = ", ".join(list(known)[:_MOST_CHOICES]) + ", …" * (len(known) > _MOST_CHOICES)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {choices}"
         raise SettingsError(f"unknown {kind} {name!r}; {hint}")

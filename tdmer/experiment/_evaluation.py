@@ -1,6 +1,6 @@
 """Features for herding, and the accuracy of each classifier."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,75 +8,125 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer import Augment, ReplayMemory
-from tdmer.data._dataset import LabelledImages
-from tdmer.models._classifier import Outputs
+from tdmer.data._images import Shard, TaskImages
+from tdmer.experiment._team import Team
+from tdmer.learners._base import Learner, Task
 from tdmer.ops._batch import prepare
 
 BATCH_SIZE = 256
+MAX_CONFUSION_CLASSES = 2000  # the matrix grows with the square
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Top-1 in percent, over all test images seen and over those of each task."""
+    """In percent, and None where there is no test image. All but `top5` are top-1."""
 
     overall: float
-    by_task: list[float]
+    top5: float
+    old: float | None
+    new: float | None
+    by_task: list[float | None]
+    confusion: list[list[int]] | None  # [true label][predicted label]
+
+
+class Tally:
+    """One classifier's counts over the test images."""
+
+    def __init__(self, classes: int, device: torch.device) -> None:
+        self._classes = classes
+        self._counts = torch.zeros(
+            classes, 3, dtype=torch.int64, device=device
+        )  # all, top-1, top-5
+        side = classes if classes <= MAX_CONFUSION_CLASSES else 0
+        self._confusion = self._counts.new_zeros(side, side)
+
+    def add(self, scores: Tensor, labels: Tensor) -> None:
+        predicted, ones = scores.argmax(1), torch.ones_like(labels)
+        right = predicted == labels
+        near = (scores.topk(min(5, self._classes)).indices == labels[:, None]).any(1)
+        self._counts.index_add_(0, labels, torch.stack([ones, right, right | near], dim=1))
+        if len(self._confusion):
+            self._confusion.index_put_((labels, predicted), ones, accumulate=True)
+
+    def accuracy(self, tasks: Sequence[Task], team: Team) -> Accuracy:
+        counts = team.sum(self._counts).cpu()
+
+        def percent(start: int, stop: int) -> float | None:
+            images, right, _ = counts[start:stop].sum(0).tolist()
+            return 100 * right / images if images else None
+
+        images, right, near = counts.sum(0).tolist()
+        by_task = [percent(task.old_classes, task.seen_classes) for task in tasks]
+        return Accuracy(
+            overall=100 * right / images,
+            top5=100 * near / images,
+            old=percent(0, tasks[-1].old_classes),
+            new=by_task[-1],
+            by_task=by_task,
+            confusion=team.sum(self._confusion).tolist() if len(self._confusion) else None,
+        )
+
+
+class NearestMean:
+    """Scores a class by its mean exemplar's nearness on the unit sphere."""
+
+    def __init__(self, features: Tensor, labels: Tensor, classes: int) -> None:
+        sums = torch.zeros(classes, features.shape[1], dtype=torch.float64)
+        sums.index_add_(0, labels.cpu(), F.normalize(features).cpu().double())
+        self._prototypes = F.normalize(sums).to(features)
+        self._absent = torch.bincount(labels, minlength=classes).to(features.device) == 0
+
+    def scores(self, features: Tensor) -> Tensor:
+        return (features @ self._prototypes.T).masked_fill(self._absent, -torch.inf)
+
+
+def normalised(
+    images: TaskImages, transform: Augment, shard: Shard
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for pixels, labels in images.batches(BATCH_SIZE, shard):
+        yield prepare(pixels, augment=transform), labels
 
 
 @torch.no_grad()
-def infer(network: nn.Module, images: Tensor, transform: Augment) -> Outputs:
-    """The network's outputs, in eval mode, for uint8 images."""
+def features_of(network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     network.eval()
-    batches = (prepare(chunk, augment=transform) for chunk in images.split(BATCH_SIZE))
-    return _concatenate(network(batch) for batch in batches)
+    features = [network(images).features for images, _ in batches]
+    return torch.cat(features) if features else torch.empty(0)
 
 
 @torch.no_grad()
-def exemplar_features(
-    network: nn.Module, memory: ReplayMemory, transform: Augment, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """The features and labels of all exemplars, raw and decoded."""
-    network.eval()
+def evaluate(
+    learner: Learner,
+    memory: ReplayMemory | None,
+    tests: Sequence[TaskImages],
+    tasks: Sequence[Task],
+    transform: Augment,
+    team: Team,
+) -> dict[str, Accuracy]:
+    """Score each classifier that the learner has. Each test image goes to one process."""
+    learner.eval()
+    classes, others = tasks[-1].seen_classes, learner.other_networks()
+    means = _fit_nearest_mean(learner, memory, transform, classes) if memory else None
+    names = ["softmax", *(["nme"] if means else []), *others]
+    tallies = {name: Tally(classes, tests[-1].labels.device) for name in names}
+    for test in tests:
+        for images, labels in normalised(test, transform, team.shard):
+            outputs = learner(images)
+            tallies["softmax"].add(outputs.logits, labels)
+            if means:
+                tallies["nme"].add(means.scores(outputs.features), labels)
+            for name, network in others.items():
+                tallies[name].add(network(images).logits, labels)
+    return {name: tally.accuracy(tasks, team) for name, tally in tallies.items()}
+
+
+def _fit_nearest_mean(
+    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int
+) -> NearestMean:
+    """From all exemplars, raw and decoded."""
     features, labels = [], []
-    for index in torch.arange(len(memory), device=device).split(BATCH_SIZE):
+    for index in torch.arange(len(memory), device=memory.device).split(BATCH_SIZE):
         images, batch_labels, _ = memory.batch(index, augment=transform, dtype=torch.float32)
         features.append(network(images).features)
         labels.append(batch_labels)
-    return torch.cat(features), torch.cat(labels)
-
-
-def nearest_mean(features: Tensor, exemplars: Tensor, exemplar_labels: Tensor) -> Tensor:
-    """For each row of `features`, the label whose mean exemplar is nearest on the unit sphere."""
-    labels, positions = exemplar_labels.unique(return_inverse=True)
-    membership = F.one_hot(positions).T.to(exemplars.dtype)  # index_add is not deterministic
-    prototypes = F.normalize(membership @ F.normalize(exemplars))
-    return labels[(features @ prototypes.T).argmax(1)]
-
-
-def evaluate(
-    network: nn.Module,
-    memory: ReplayMemory | None,
-    tests: Sequence[LabelledImages],
-    transform: Augment,
-) -> dict[str, Accuracy]:
-    """Score each classifier that the learner has on `tests`, which holds one entry per task."""
-    outputs = _concatenate(infer(network, test.images, transform) for test in tests)
-    predictions = {"softmax": outputs.logits.argmax(1)}
-    if memory is not None and len(memory):
-        exemplars = exemplar_features(network, memory, transform, outputs.features.device)
-        predictions["nme"] = nearest_mean(outputs.features, *exemplars)
-    labels = [test.labels for test in tests]
-    return {name: score(predicted, labels) for name, predicted in predictions.items()}
-
-
-def score(predicted: Tensor, labels_by_task: list[Tensor]) -> Accuracy:
-    def percent(hits: Tensor) -> float:
-        return 100 * int(hits.sum()) / len(hits)
-
-    hits = predicted == torch.cat(labels_by_task)
-    parts = hits.split([len(labels) for labels in labels_by_task])
-    return Accuracy(percent(hits), [percent(part) for part in parts])
-
-
-def _concatenate(outputs: Iterable[Outputs]) -> Outputs:
-    return Outputs(*(torch.cat(parts) for parts in zip(*outputs, strict=True)))
+    return NearestMean(torch.cat(features), torch.cat(labels), classes)

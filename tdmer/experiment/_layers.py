@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tdmer.experiment._errors import SettingsError, require_known
-from tdmer.experiment._presets import PRESETS
+from tdmer.experiment._presets import LEARNER_CHANGES, PRESETS
 from tdmer.experiment._settings import Settings
+from tdmer.learners._registry import LEARNERS
 
 _BUDGETS = ("memory", "memory_per_class")
 
@@ -23,12 +24,22 @@ def load_settings(
     if preset is not None:
         require_known("preset", preset, PRESETS)
 
+    learner = str((from_file | dict(flags or {})).get("learner", Settings.learner))
     merged: dict[str, Any] = {}
-    for layer in (PRESETS[preset] if preset else {}, from_file, flags or {}):
+    for layer in (_preset_for(preset, learner) if preset else {}, from_file, flags or {}):
+        if "backbone" in layer:  # a preset's stem belongs to its own backbone
+            merged["stem"] = merged.get("stem") if layer["backbone"] == "resnet18" else None
         if any(name in layer for name in _BUDGETS):  # either form replaces both
             merged.update(dict.fromkeys(_BUDGETS))
         merged.update(layer)
     return Settings(**merged)
+
+
+def _preset_for(preset: str, learner: str) -> dict[str, object]:
+    values = PRESETS[preset] | LEARNER_CHANGES.get((preset, learner), {})
+    if learner in LEARNERS and LEARNERS[learner].own_backbone:
+        values |= {"backbone": None, "stem": None}
+    return values
 
 
 def _read_toml(path: Path) -> dict[str, object]:

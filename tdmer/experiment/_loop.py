@@ -1,67 +1,114 @@
 """The training loop, which every stage of every learner goes through."""
 
 import math
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tdmer.data._pool import Batch, Pool
 from tdmer.experiment._errors import DivergenceError
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
+from tdmer.experiment._sync_norm import SyncedBatchNorm
+from tdmer.experiment._team import Team
 from tdmer.learners._base import Stage, Task
 
 
-def train_stage(
-    task: Task,
-    stage: Stage,
-    pool: Pool,
-    epoch_length: int,
-    settings: Settings,
-    device: torch.device,
-    monitor: Monitor,
-) -> int:
-    """Train for all the stage's epochs and return the number of updates.
+class StageTrainer:
+    """Trains one stage, an epoch at a time.
 
-    An epoch depends only on the network, the optimiser and its own number: its learning rate
-    and all its randomness are derived afresh.
+    An epoch depends only on the network, the optimiser and its own number: its learning rate and
+    all its randomness are derived afresh. That is what makes a resumed run exact.
     """
-    schedule = stage.schedule.scaled(settings.epoch_scale)
-    optimizer = schedule.optimizer(stage.parameters())
-    kind_weights = torch.tensor([1.0, settings.lambda1, settings.lambda2], device=device)
-    stage.network.train()
-    updates = 0
-    for epoch in range(schedule.epochs):
-        monitor.epoch_started(task, stage, epoch, schedule.epochs)
-        for group in optimizer.param_groups:
-            group["lr"] = schedule.learning_rate(epoch)
-        place = (settings.seed, task.index, stage.name, epoch)
+
+    def __init__(
+        self, task: Task, stage: Stage, settings: Settings, device: torch.device, team: Team
+    ) -> None:
+        self._task, self._stage, self._settings = task, stage, settings
+        self._device, self._team = device, team
+        self._schedule = stage.schedule.scaled(settings.epoch_scale)
+        self.epochs = self._schedule.epochs
+
+        self._parameters = list(stage.parameters())
+        stage.network.requires_grad_(False)
+        for parameter in self._parameters:
+            parameter.requires_grad_(True)
+        self.optimizer = self._schedule.optimizer(self._parameters)
+
+        weights = torch.tensor([1.0, settings.lambda1, settings.lambda2], device=device)
+        objective = _Objective(stage, self._parameters, weights, settings.sync_bn and team.size > 1)
+        self._objective = DistributedDataParallel(objective) if team.size > 1 else objective
+
+    def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
+        """Train on `length` images of the pool, and return the number of updates."""
+        task, stage, team, size = self._task, self._stage, self._team, self._settings.batch_size
+        assert size is not None
+        monitor.epoch_started(task, stage, epoch, self.epochs)
+        stage.network.train()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._schedule.learning_rate(epoch)
+
+        place = (self._settings.seed, task.index, stage.name, epoch)
         generator = torch.Generator().manual_seed(derive_seed(*place, "batches"))
-        loss_sum = torch.zeros((), device=device)
-        with seeded(derive_seed(*place, "layers"), device):
-            for batch in pool.epoch(epoch_length, settings.batch_size, generator):
-                loss = train_step(stage, optimizer, batch, kind_weights)
-                loss_sum.add_(loss, alpha=len(batch.labels))
-                updates += 1
-                monitor.step_finished(len(batch.labels))
-        mean_loss = loss_sum.item() / epoch_length  # the epoch's only wait for the device
-        if not math.isfinite(mean_loss):
-            raise DivergenceError(
-                f"the loss became {mean_loss} in task {task.index + 1}, epoch {epoch + 1}"
+        totals = [min(size, length - start) for start in range(0, length, size)]
+        loss_sum = torch.zeros((), device=self._device)
+        with seeded(derive_seed(*place, "layers", team.rank), self._device):
+            batches = pool.epoch(length, size, generator, team.shard, stage.repeats)
+            for batch, total in zip(batches, totals, strict=True):
+                loss_sum.add_(self.step(batch, total), alpha=total / team.size)
+                monitor.step_finished(total)
+        self.optimizer.zero_grad()
+
+        # The epoch's only waits for the device. The last step can ruin the weights unseen.
+        mean_loss = team.sum(loss_sum).item() / length
+        weights_finite = torch.stack([p.isfinite().all() for p in self._parameters]).all()
+        if not (math.isfinite(mean_loss) and weights_finite):
+            fault = (
+                "the weights overflowed"
+                if math.isfinite(mean_loss)
+                else f"the loss became {mean_loss}"
             )
+            raise DivergenceError(f"{fault} in task {task.index + 1}, epoch {epoch + 1}")
         monitor.epoch_finished(mean_loss)
-    optimizer.zero_grad()
-    return updates
+        return len(totals)
+
+    def step(self, batch: Batch, total: int) -> Tensor:
+        """One update on the mean loss of `total` images; `batch` is this process's part."""
+        divisor = total / self._team.size  # the processes' gradients are averaged
+        if len(batch.labels) == 1 and not self._settings.sync_bn:
+            # BatchNorm refuses a single value. A second copy changes no mean and no gradient.
+            batch, divisor = Batch(*(torch.cat([part, part]) for part in batch)), 2 * divisor
+        mixed = batch if self._stage.mix is None else self._stage.mix(batch)
+
+        def closure() -> Tensor:
+            self.optimizer.zero_grad()
+            loss = self._objective(mixed) / divisor
+            loss.backward()
+            return loss.detach()
+
+        return self.optimizer.step(closure)  # type: ignore[arg-type, return-value]
 
 
-def train_step(
-    stage: Stage, optimizer: optim.Optimizer, batch: Batch, kind_weights: Tensor
-) -> Tensor:
-    """One update on the mean of the images' losses, each weighted by its kind."""
-    losses = stage.loss(stage.network(batch.images), batch)
-    loss = (losses * kind_weights[batch.kinds.long()]).mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss.detach()
+class _Objective(nn.Module):
+    """The sum of the images' losses, each weighted by its kind.
+
+    It owns just the trained parameters, so that no buffer passes between the processes.
+    """
+
+    def __init__(
+        self, stage: Stage, parameters: list[nn.Parameter], kind_weights: Tensor, sync_bn: bool
+    ) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+        self._stage, self._kind_weights, self._sync_bn = stage, kind_weights, sync_bn
+
+    def forward(self, batch: Batch) -> Tensor:
+        if len(batch.labels) == 0 and not self._sync_bn:
+            return torch.stack([0 * parameter.sum() for parameter in self.trained]).sum()
+        with SyncedBatchNorm() if self._sync_bn else nullcontext():
+            outputs = self._stage.network(batch.images)
+        losses = self._stage.loss(outputs, batch)
+        return (losses * self._kind_weights[batch.kinds.long()]).sum()

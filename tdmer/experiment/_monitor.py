@@ -1,11 +1,15 @@
 """How a run reports its progress."""
 
+from tdmer.experiment._checkpoint import Position
 from tdmer.experiment._results import TaskResult
 from tdmer.learners._base import Stage, Task
 
 
 class Monitor:
     """Ignores everything; a subclass shows what it wants."""
+
+    def run_resumed(self, finished_tasks: int, position: Position | None) -> None:
+        """A checkpoint has been loaded; `position` is None if it was saved between tasks."""
 
     def work_planned(self, images: int) -> None:
         """About this many training images remain to be drawn. Called before each task."""

@@ -1,27 +1,34 @@
 """Settings checked against the data and the machine, and all that follows from them."""
 
+import inspect
 import math
-from dataclasses import dataclass, fields, replace
-from functools import partial
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tdmer import ReplayMemory
 from tdmer.codecs._base import Codec
 from tdmer.codecs._registry import CODECS
-from tdmer.data._dataset import DataError, Dataset
-from tdmer.data._registry import DATASETS
-from tdmer.data._splits import shuffled_classes, split_into_tasks
+from tdmer.data._dataset import DataOptions, Dataset
+from tdmer.data._registry import DATASETS, check_images
+from tdmer.data._splits import split_into_tasks
 from tdmer.experiment._budget import DEFAULT_IMAGES, Budget
 from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._inventory import Inventory, find_class_order, take_inventory
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
-from tdmer.learners._base import Learner, Task
+from tdmer.experiment._team import Team, local_rank
+from tdmer.learners._base import Learner, Setup, Stage, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.memory._quota import plan_quota, saves_bytes
-from tdmer.models._registry import BackboneFactory, find_backbone
+from tdmer.models._registry import find_backbone
+from tdmer.models._staged import Stem
+
+_MOST_DEFAULT_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -29,17 +36,15 @@ class Plan:
     settings: Settings  # with nothing left to a default that depends on the data or the machine
     dataset: Dataset
     class_order: list[int]  # the data set's class for each label
+    inventory: Inventory
     tasks: list[Task]
-    backbone: BackboneFactory
     codec: Codec
     budget: Budget | None  # None for a learner without a memory
     device: torch.device
-    out: Path
+    workers: int
 
     def new_learner(self) -> Learner:
-        make_backbone = partial(self.backbone, self.dataset.image_shape[0])
-        with seeded(derive_seed(self.settings.seed, "model"), self.device):
-            return LEARNERS[self.settings.learner](make_backbone)
+        return _make_learner(self.settings, self.dataset, self.device)
 
     def new_memory(self) -> ReplayMemory | None:
         if self.budget is None:
@@ -56,52 +61,74 @@ class Plan:
 
     def adaptive_copies(self, task: Task) -> int:
         """How many decoded copies of new images join each of the task's epochs."""
-        stores_codes = self.settings.raw_fraction < 1 and saves_bytes(
-            self.codec, self.dataset.image_shape
-        )
-        if self.budget is None or self.codec.lossless or not stores_codes:
+        is_smaller = saves_bytes(self.codec, self.dataset.image_shape)
+        stores_codes = self.budget is not None and is_smaller and self.settings.raw_fraction < 1
+        if self.codec.lossless or not stores_codes:
             return 0
         return round(self.settings.adaptive_share * sum(task.class_sizes))
 
-    def exemplar_limit(self, classes: int, raw_baseline: bool = False) -> int:
+    def epoch_length(self, task: Task, stage: Stage) -> int:
+        """Images in an epoch: exact with equal updates, otherwise as if the memory were full."""
+        as_raw = self.settings.equal_updates
+        if stage.pool == "memory":
+            return self._exemplar_limit(task.seen_classes, as_raw)
+        first = 0 if LEARNERS[self.settings.learner].keeps_all_data else task.old_classes
+        images = sum(self.inventory.class_sizes[first : task.seen_classes])
+        copies = 0 if as_raw else self.adaptive_copies(task)
+        return images + copies + self._exemplar_limit(task.old_classes, as_raw)
+
+    def _exemplar_limit(self, classes: int, as_raw: bool) -> int:
         """The most exemplars of the first `classes` that this memory, or a raw one, can hold."""
         if self.budget is None or classes == 0:
             return 0
         class_bytes, shape = self.budget.class_bytes(classes), self.dataset.image_shape
-        if raw_baseline:
-            per_class = class_bytes // math.prod(shape)
+        if as_raw:
+            per_class = max(1, class_bytes // math.prod(shape))
         else:
-            quota = plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction)
-            per_class = quota.raw + quota.coded
-        sizes = [size for task in self.tasks for size in task.class_sizes]
-        return sum(min(size, per_class) for size in sizes[:classes])
+            per_class = sum(plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction))
+        return sum(min(size, per_class) for size in self.inventory.class_sizes[:classes])
 
 
-def make_plan(settings: Settings) -> Plan:
-    """Raises SettingsError or DataError for all that can be known to fail before training."""
-    device = _find_device(settings.device)
+def make_plan(
+    settings: Settings,
+    team: Team | None = None,
+    earlier: Inventory | None = None,
+    classes_done: int = 0,
+    check: Callable[[Settings], None] | None = None,
+) -> Plan:
+    """Raises SettingsError or DataError for all that can be known to fail before training.
+
+    A resumed run passes its `earlier` inventory, and a `check` of the resolved settings.
+    """
+    team, device = team or Team(), find_device(settings.device)
+    learner = LEARNERS[settings.learner]
     try:
-        backbone = find_backbone(settings.backbone)
-        codec = _make_codec(settings)
+        codec = _call_with_settings(CODECS[settings.codec], settings)
     except ValueError as error:
         raise SettingsError(str(error)) from error
     Budget.of(settings, image_bytes=1)  # a misspelt size should not have to wait for a download
 
-    folder = None if settings.data is None else Path(settings.data).expanduser()
-    dataset = DATASETS[settings.dataset](folder)
-    settings = _resolve(settings, dataset, device)
-    order = shuffled_classes(len(dataset.class_names), settings.class_order)[: settings.classes]
-
-    budget = None
-    if LEARNERS[settings.learner].uses_memory:
-        budget = Budget.of(settings, math.prod(dataset.image_shape))
+    options = _data_options(settings, earlier)
+    dataset = _open_dataset(settings, options, team)
+    order = find_class_order(settings.class_order, dataset.class_names)
+    settings = _resolve(settings, dataset, len(order), device)
+    order = order[: settings.classes]
+    if check is not None:
+        check(settings)
+    budget = Budget.of(settings, math.prod(dataset.image_shape)) if learner.uses_memory else None
+    if budget is not None:
         _check_budget(budget, len(order), dataset, codec, settings)
-    tasks = _make_tasks(settings, dataset, order)
-    out = Path(settings.out or _default_out(settings)).expanduser()
-    return Plan(settings, dataset, order, tasks, backbone, codec, budget, device, out)
+    _make_learner(settings, dataset, device)  # before the slow check of the images
+
+    dataset, skipped = check_images(dataset, order, options)
+    needs_old = learner.keeps_all_data and classes_done < len(order)
+    inventory = take_inventory(dataset, order, skipped, earlier, 0 if needs_old else classes_done)
+    tasks = _make_tasks(settings, inventory, budget, math.prod(dataset.image_shape))
+    return Plan(settings, dataset, order, inventory, tasks, codec, budget, device, options.workers)
 
 
-def _find_device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its own number."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -112,35 +139,92 @@ def _find_device(name: str) -> torch.device:
         raise SettingsError(f"unknown device {name!r}; use cpu, cuda or cuda:N")
     if device.type == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
+    if device.index is not None and local_rank() is not None:
+        raise SettingsError(f"several processes cannot share {name}; use --device cuda")
+    index = device.index or local_rank() or 0
+    if index >= torch.cuda.device_count():
         raise SettingsError(
-            f"there is no device {name!r}: torch sees {torch.cuda.device_count()} GPUs; "
+            f"there is no device 'cuda:{index}': torch sees {torch.cuda.device_count()} GPUs; "
             "use --device cpu, or see tdmer doctor"
         )
-    return torch.device("cuda", device.index or 0)
+    return torch.device("cuda", index)
 
 
-def _make_codec(settings: Settings) -> Codec:
-    """Each of the codec's parameters comes from the setting of the same name."""
-    codec: Any = CODECS[settings.codec]
-    names = [parameter.name for parameter in fields(codec) if hasattr(settings, parameter.name)]
-    return codec(**{name: getattr(settings, name) for name in names})
+def _call_with_settings(factory: Any, settings: Settings, *arguments: Any) -> Any:
+    """Each further parameter comes from the setting of the same name."""
+    names = list(inspect.signature(factory).parameters)[len(arguments) :]
+    return factory(*arguments, **{x: getattr(settings, x) for x in names if hasattr(settings, x)})
 
 
-def _resolve(settings: Settings, dataset: Dataset, device: torch.device) -> Settings:
-    available, side = len(dataset.class_names), dataset.image_shape[-1]
+def _make_learner(settings: Settings, dataset: Dataset, device: torch.device) -> Learner:
+    learner, shape = LEARNERS[settings.learner], dataset.image_shape
+    name, stem = str(settings.backbone), cast(Stem, settings.stem or "3x3")
+
+    def make_backbone(**variant: bool) -> torch.nn.Module:
+        factory = find_backbone(name, image_shape=shape, stem=stem, pretrained=settings.pretrained)
+        return factory(**variant)
+
+    try:
+        with seeded(derive_seed(settings.seed, "model"), device):
+            return _call_with_settings(
+                learner, settings, Setup(make_backbone, shape, settings.dataset)
+            )
+    except ValueError as error:
+        raise SettingsError(str(error)) from error
+
+
+def _data_options(settings: Settings, earlier: Inventory | None) -> DataOptions:
+    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return DataOptions(
+        folder=None if settings.data is None else Path(settings.data).expanduser(),
+        image_size=settings.image_size,
+        holdout=settings.holdout,
+        skip_damaged=settings.skip_damaged,
+        workers=min(_MOST_DEFAULT_WORKERS, share) if settings.workers is None else settings.workers,
+        class_names=earlier.class_names if earlier else None,
+    )
+
+
+def _open_dataset(settings: Settings, options: DataOptions, team: Team) -> Dataset:
+    """The leader goes first, so that one process downloads."""
+    opened: list[Dataset] = []
+    team.from_leader(lambda: opened.append(DATASETS[settings.dataset](options)))
+    return opened[0] if opened else DATASETS[settings.dataset](options)
+
+
+def _resolve(
+    settings: Settings, dataset: Dataset, available: int, device: torch.device
+) -> Settings:
+    learner, side = LEARNERS[settings.learner], dataset.image_shape[-1]
     classes = settings.classes or available
     if classes > available:
-        raise SettingsError(f"classes is {classes}, but {settings.dataset} has only {available}")
+        raise SettingsError(f"classes is {classes}, but the class order has only {available}")
     if settings.base > classes:
         raise SettingsError(f"base is {settings.base}, but only {classes} classes are learnt")
     if settings.image_size not in (None, side):
         raise SettingsError(
             f"image_size is {settings.image_size}, but {settings.dataset} comes only at {side}"
         )
-    if settings.memory is None and settings.memory_per_class is None:
-        settings = replace(settings, memory=DEFAULT_IMAGES)
-    return replace(settings, classes=classes, image_size=side, device=str(device))
+    own = learner.own_backbone
+    if own and (settings.backbone not in (None, own) or settings.pretrained):
+        raise SettingsError(
+            f"{settings.learner} builds its own {own}; drop backbone and pretrained"
+        )
+    backbone = own or settings.backbone or ("resnet32" if side <= 32 else "resnet18")
+    if settings.stem is not None and backbone != "resnet18":
+        raise SettingsError(f"stem is a setting of resnet18, not of {backbone}")
+    usual_stem = "3x3" if side <= 32 else "3x3-pool" if side <= 64 else "7x7"
+    return replace(
+        settings,
+        classes=classes,
+        image_size=side,
+        memory=DEFAULT_IMAGES if settings.memory is settings.memory_per_class else settings.memory,
+        backbone=backbone,
+        stem=settings.stem or (usual_stem if backbone == "resnet18" else None),
+        batch_size=settings.batch_size or learner.default_batch_size,
+        augment=settings.augment or learner.default_augment,
+        device=device.type,  # so that a run may resume on another GPU
+    )
 
 
 def _check_budget(
@@ -157,23 +241,12 @@ def _check_budget(
         ) from error
 
 
-def _make_tasks(settings: Settings, dataset: Dataset, order: list[int]) -> list[Task]:
-    train_sizes, test_sizes = (
-        torch.bincount(split.classes, minlength=len(dataset.class_names))[order].tolist()
-        for split in (dataset.train, dataset.test)
-    )
-    for kind, sizes in (("training", train_sizes), ("test", test_sizes)):
-        if 0 in sizes:
-            name = dataset.class_names[order[sizes.index(0)]]
-            raise DataError(f"class {name!r} has no {kind} images; is the data set complete?")
-    return [
-        Task(index, labels.start, tuple(train_sizes[labels.start : labels.stop]))
-        for index, labels in enumerate(
-            split_into_tasks(len(order), settings.base, settings.increment)
-        )
-    ]
-
-
-def _default_out(settings: Settings) -> str:
-    split = f"{settings.dataset}-b{settings.base}-inc{settings.increment}"
-    return f"runs/{split}-{settings.learner}-{settings.codec}-seed{settings.seed}"
+def _make_tasks(
+    settings: Settings, inventory: Inventory, budget: Budget | None, image_bytes: int
+) -> list[Task]:
+    sizes, tasks = inventory.class_sizes, []
+    for index, labels in enumerate(split_into_tasks(len(sizes), settings.base, settings.increment)):
+        old = labels.start
+        nominal = budget.class_bytes(old) // image_bytes if budget and old else 0
+        tasks.append(Task(index, old, tuple(sizes[old : labels.stop]), nominal_exemplars=nominal))
+    return tasks

@@ -1,19 +1,51 @@
 """Named groups of settings."""
 
-_PAPER_CIFAR100: dict[str, object] = {
+Values = dict[str, object]
+
+# The data sets, backbones and (R, τ, ε) of the TDMER paper.
+_CIFAR100: Values = {
     "dataset": "cifar100",
     "backbone": "resnet32",
     "memory": 2000,
     "codec": "cp",
     "rank": 12,
-    "raw_fraction": 0.2,
     "max_error": 0.07,
+    "raw_fraction": 0.2,
 }
+_TINY_IMAGENET = _CIFAR100 | {"dataset": "tiny-imagenet", "backbone": "resnet18", "rank": 24}
+_IMAGENET100 = _CIFAR100 | {
+    "dataset": "imagenet100-first",  # the list whose size the paper gives
+    "backbone": "resnet18",
+    "rank": 80,
+    "max_error": 0.08,
+    "raw_fraction": 0.4,
+}
+_IMAGENET1K = _IMAGENET100 | {"dataset": "imagenet1k", "memory": 20_000}
 
-PRESETS: dict[str, dict[str, object]] = {
-    "cifar100-b0-inc10": _PAPER_CIFAR100 | {"base": 0, "increment": 10},
-    "cifar100-b0-inc20": _PAPER_CIFAR100 | {"base": 0, "increment": 20},
-    "cifar100-b50-inc10": _PAPER_CIFAR100 | {"base": 50, "increment": 10},
+
+def _split(name: str, values: Values, base: int, increment: int) -> dict[str, Values]:
+    return {f"{name}-b{base}-inc{increment}": values | {"base": base, "increment": increment}}
+
+
+def _with_smaller_memories(name: str, values: Values) -> dict[str, Values]:
+    ((split, settings),) = _split(name, values, 0, 10).items()
+    return {split: settings} | {f"{split}-m{m}": settings | {"memory": m} for m in (1000, 500)}
+
+
+PRESETS: dict[str, Values] = {
+    **_with_smaller_memories("cifar100", _CIFAR100),
+    **_split("cifar100", _CIFAR100, 0, 20),
+    **_split("cifar100", _CIFAR100, 0, 5),
+    **_split("cifar100", _CIFAR100, 0, 2),
+    **_split("cifar100", _CIFAR100, 50, 10),
+    **_split("cifar100", _CIFAR100, 50, 5),
+    **_split("cifar100", _CIFAR100, 50, 2),
+    **_split("tiny-imagenet", _TINY_IMAGENET, 0, 20),
+    **_with_smaller_memories("imagenet100", _IMAGENET100),
+    **_split("imagenet100", _IMAGENET100, 0, 20),
+    # PyCIL changes the stem when the first task is larger than the others.
+    **_split("imagenet100", _IMAGENET100 | {"stem": "3x3-pool"}, 50, 10),
+    **_split("imagenet1k", _IMAGENET1K, 0, 100),
     "quick": {
         "dataset": "cifar100",
         "classes": 20,
@@ -33,5 +65,15 @@ PRESETS: dict[str, dict[str, object]] = {
         "batch_size": 32,
         "epoch_scale": 0.05,
         "equal_updates": True,
+    },
+}
+
+# Where a learner's published runs differ from the rest of a preset.
+LEARNER_CHANGES: dict[tuple[str, str], Values] = {
+    ("imagenet100-b50-inc10", "memo"): {"stem": "7x7"},
+    **{
+        (f"cifar100-b50-inc{increment}", learner): {"memory": None, "memory_per_class": 20}
+        for increment in (10, 5, 2)
+        for learner in ("lucir", "podnet")
     },
 }

@@ -1,22 +1,16 @@
-"""The metrics of a run, and results.json."""
+"""The metrics of a run, as results.json holds them."""
 
-import json
-import os
-import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from tdmer.codecs._files import write_atomically
-from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._evaluation import Accuracy
-from tdmer.experiment._settings import Settings
+from tdmer.experiment._plan import Plan
+from tdmer.ops._backends import backend_name
 
 FORMAT = 1
-RESULTS_FILE = "results.json"
-CLASSIFIERS = ("softmax", "nme", "ridge")
+CLASSIFIERS = ("softmax", "nme", "ridge", "student")
 
 Results = dict[str, Any]
 
@@ -30,9 +24,20 @@ class TaskResult:
     coded: int
     bytes: int
     budget_bytes: int
+    statistics_bytes: int
+    parameters: int
     updates: int
     seconds: float
     accuracy: dict[str, Accuracy]  # by classifier
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "TaskResult":
+        accuracy = {name: Accuracy(**scores) for name, scores in fields["accuracy"].items()}
+        return replace(cls(**fields), accuracy=accuracy)
+
+    def without_confusion(self) -> "TaskResult":
+        accuracy = {name: replace(a, confusion=None) for name, a in self.accuracy.items()}
+        return replace(self, accuracy=accuracy)
 
 
 def summarise(history: Sequence[Accuracy]) -> dict[str, object]:
@@ -40,65 +45,37 @@ def summarise(history: Sequence[Accuracy]) -> dict[str, object]:
     curve = [accuracy.overall for accuracy in history]
     matrix = [accuracy.by_task for accuracy in history]
     drops = [
-        max(row[task] for row in matrix[task:]) - matrix[-1][task]
-        for task in range(len(matrix) - 1)
+        max(row[task] or 0 for row in matrix[task:]) - final
+        for task, final in enumerate(matrix[-1][:-1])
+        if final is not None
     ]
     return {
         "avg": fmean(curve),
         "last": curve[-1],
         "curve": curve,
         "forgetting": fmean(drops) if drops else 0.0,
+        "top5": [accuracy.top5 for accuracy in history],
+        "old": [accuracy.old for accuracy in history],
+        "new": [accuracy.new for accuracy in history],
         "matrix": matrix,
+        "confusion": history[-1].confusion,
     }
 
 
-def collect_results(
-    settings: Settings,
-    backend: str,
-    class_order: Sequence[int],
-    class_names: Sequence[str],
-    tasks: Sequence[TaskResult],
-) -> Results:
+def collect_results(plan: Plan, processes: int, tasks: Sequence[TaskResult]) -> Results:
     results: Results = {
         "format": FORMAT,
-        "config": _without("out", asdict(settings)),  # a run's folder may be moved or renamed
-        "backend": backend,
-        "class_order": list(class_order),
-        "class_names": [class_names[index] for index in class_order],
+        "config": plan.settings.config(),
+        "backend": backend_name(plan.device),
+        "processes": processes,
+        "class_order": plan.class_order,
+        "class_names": [plan.dataset.class_names[index] for index in plan.class_order],
+        "skipped_images": len(plan.inventory.skipped),
     }
-    for name in CLASSIFIERS:
+    for name in dict.fromkeys([*CLASSIFIERS, *tasks[-1].accuracy]):
         scored = all(name in task.accuracy for task in tasks)
         results[name] = summarise([task.accuracy[name] for task in tasks]) if scored else None
-    results["tasks"] = [_without("accuracy", asdict(task)) for task in tasks]
+    results["tasks"] = [asdict(replace(task, accuracy={})) for task in tasks]
+    for task in results["tasks"]:
+        del task["accuracy"]
     return results
-
-
-def prepare_folder(folder: Path, overwrite: bool) -> None:
-    """Make sure, before any training, that the results can be written."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise SettingsError(
-            f"cannot write to the folder {folder}: {error.strerror}; choose another --out"
-        ) from error
-    if (folder / RESULTS_FILE).exists() and not overwrite:
-        raise SettingsError(
-            f"{folder / RESULTS_FILE} already exists; choose another --out, or add --overwrite"
-        )
-
-
-def write_results(results: Results, folder: Path, overwrite: bool) -> Path:
-    """Write atomically, and return the file's path.
-
-    If another run has finished in the same folder meanwhile, these results go beside its file.
-    """
-    path = folder / RESULTS_FILE
-    if path.exists() and not overwrite:
-        path = path.with_suffix(f".{os.getpid()}.json")
-    write_atomically(path, (json.dumps(results, indent=2) + "\n").encode())
-    return path
-
-
-def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if name != key}

@@ -1,121 +1,235 @@
 """A run: the tasks in turn, each trained, added to the memory and scored."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from tdmer import compress
-from tdmer.data._dataset import LabelledImages, Split, read_classes
+from tdmer import ReplayMemory
+from tdmer.codecs._files import Record
+from tdmer.data._dataset import Split
+from tdmer.data._images import Shard, TaskImages, must_stream, open_images
 from tdmer.data._pool import Pool
-from tdmer.experiment._evaluation import evaluate, infer
-from tdmer.experiment._loop import train_stage
+from tdmer.experiment._checkpoint import Checkpoint, Position, pack_optimizer, restore_optimizer
+from tdmer.experiment._evaluation import evaluate, features_of, normalised
+from tdmer.experiment._loop import StageTrainer
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._plan import Plan
 from tdmer.experiment._results import Results, TaskResult, collect_results
 from tdmer.experiment._seeds import derive_seed, seeded
+from tdmer.experiment._team import Team
 from tdmer.learners._base import Stage, Task
-from tdmer.ops._backends import backend_name
 
 
 class Run:
-    """Between tasks, its whole state is the learner, the memory and the results so far."""
+    """Its whole state is what a Checkpoint holds. The leader hands each one to `save`."""
 
-    def __init__(self, plan: Plan, monitor: Monitor | None = None) -> None:
-        self.plan = plan
-        self.monitor = monitor or Monitor()
+    def __init__(
+        self,
+        plan: Plan,
+        monitor: Monitor | None = None,
+        team: Team | None = None,
+        save: Callable[[Checkpoint], None] | None = None,
+    ) -> None:
+        self.plan, self.monitor, self.team = plan, monitor or Monitor(), team or Team()
         self.learner = plan.new_learner()
         self.memory = plan.new_memory()
         self.finished: list[TaskResult] = []
-        self._tests: list[LabelledImages] = []
+        self._save = save
+        self._tests: list[TaskImages] = []
+        self._resume_at: tuple[Position, Record] | None = None  # with the optimiser's state
+        self._updates = 0  # of the current task
+        self._task_started = self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.finished = list(checkpoint.finished)
+        if checkpoint.position and checkpoint.optimizer:
+            self._resume_at = checkpoint.position, checkpoint.optimizer
+        for task in self.plan.tasks[: len(self.finished) + bool(self._resume_at)]:
+            self._grow(task)
+        self.learner.load_state_dict(checkpoint.learner)
+        self._adopt_memory(checkpoint.memory)
+        self.monitor.run_resumed(len(self.finished), checkpoint.position)
 
     def complete(self) -> Results:
         """Learn all remaining tasks."""
-        plan = self.plan
-        backend = backend_name(plan.device)
-        while len(self.finished) < len(plan.tasks):
+        while len(self.finished) < len(self.plan.tasks):
             self.learn_next_task()
-        return collect_results(
-            plan.settings, backend, plan.class_order, plan.dataset.class_names, self.finished
-        )
+        return collect_results(self.plan, self.team.size, self.finished)
 
     def learn_next_task(self) -> None:
-        started = time.perf_counter()
-        plan, memory = self.plan, self.memory
-        transform = plan.dataset.test_transform
+        position = self._resume_at[0] if self._resume_at else None
+        self._updates = position.updates if position else 0
+        self._task_started = time.monotonic() - (position.seconds if position else 0)
+        task = self._current_task()
+        if position is None:
+            self._grow(task)
         self.monitor.work_planned(self._remaining_images())
-        task = replace(plan.tasks[len(self.finished)], exemplars=self._exemplar_counts())
-        new = self._read(plan.dataset.train, task)
-        for seen in plan.tasks[len(self._tests) : task.index + 1]:
-            self._tests.append(self._read(plan.dataset.test, seen))
 
-        self.grow(task)
-        updates = self._train(task, "mixed", self._mixed_pool(task, new))
-        self.learner.finish(task)
-        if memory is not None:
-            memory.add(*new, features=infer(self.learner, new.images, transform).features)
-            nothing_new = LabelledImages(new.images[:0], new.labels[:0])
-            updates += self._train(task, "memory", Pool(nothing_new, memory, plan.dataset.augment))
+        if self._remaining_stages(task, "mixed") or position is None:
+            self._learn_from_new_images(task, is_resumed=position is not None)
+        task = self._current_task()
+        if self.memory and (stages := self._remaining_stages(task, "memory")):
+            self._train(task, stages, self._pool(None))
 
-        accuracy = evaluate(self.learner, memory, self._tests, transform)
-        counts = self._exemplar_counts().values()
-        result = TaskResult(
-            classes=task.seen_classes,
-            raw=sum(raw for raw, _ in counts),
-            coded=sum(coded for _, coded in counts),
-            bytes=0 if memory is None else memory.nbytes,
-            budget_bytes=0 if memory is None else memory.budget_bytes,
-            updates=updates,
-            seconds=round(time.perf_counter() - started, 3),
-            accuracy=accuracy,
-        )
+        result = self._score(task)
+        self.finished[-1:] = [earlier.without_confusion() for earlier in self.finished[-1:]]
         self.finished.append(result)
+        self._write_checkpoint()
         self.monitor.task_finished(task, result)
 
-    def grow(self, task: Task) -> None:
+    def _current_task(self) -> Task:
+        counts = {} if self.memory is None else self.memory.counts()
+        return replace(self.plan.tasks[len(self.finished)], exemplars=counts)
+
+    def _grow(self, task: Task) -> None:
         """New weights are drawn on the CPU, so that they are the same for every device."""
         plan = self.plan
         with seeded(derive_seed(plan.settings.seed, task.index, "growth"), plan.device):
             self.learner.grow(task)
         self.learner.to(plan.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def _read(self, split: Split, task: Task) -> LabelledImages:
-        classes = [self.plan.class_order[label] for label in task.labels]
-        images, labels = read_classes(split, classes, task.old_classes)
-        return LabelledImages(images.contiguous(), labels).to(self.plan.device)
+    def _learn_from_new_images(self, task: Task, is_resumed: bool) -> None:
+        plan, team = self.plan, self.team
+        labels = range(task.seen_classes) if self.learner.keeps_all_data else task.labels
+        new = self._open(plan.dataset.train, labels, labels)
+        if not is_resumed:
+            self._call_hook(self.learner.prepare, task, new)
+        if stages := self._remaining_stages(task, "mixed"):
+            self._train(task, stages, self._pool(new, plan.adaptive_copies(task)))
+        self._call_hook(self.learner.finish, task, new)
+        if (memory := self.memory) is None:
+            return
 
-    def _exemplar_counts(self) -> dict[int, tuple[int, int]]:
-        return {} if self.memory is None else self.memory.counts()
+        batches = normalised(new, plan.dataset.test_transform, team.shard)
+        features = team.gather(features_of(self.learner, batches))
 
-    def _mixed_pool(self, task: Task, new: LabelledImages) -> Pool:
-        copies = self.plan.adaptive_copies(task)
-        codes = compress(new.images, self.plan.codec) if copies else None
-        return Pool(new, self.memory, self.plan.dataset.augment, codes, copies)
+        def choose_exemplars() -> Record | None:
+            new.add_to(memory, features)
+            return memory._to_record() if team.size > 1 else None
 
-    def _train(self, task: Task, pool_name: str, pool: Pool) -> int:
-        """Run those of the task's stages that use this pool; returns the number of updates."""
-        settings, updates = self.plan.settings, 0
-        for stage in self.learner.stages(task):
-            if stage.pool == pool_name:
-                length = self._planned_length(task, stage) if settings.equal_updates else len(pool)
-                updates += train_stage(
-                    task, stage, pool, length, settings, self.plan.device, self.monitor
-                )
-        return updates
+        chosen = team.from_leader(choose_exemplars)
+        if not team.leads:
+            self._adopt_memory(chosen)
 
-    def _planned_length(self, task: Task, stage: Stage) -> int:
-        """Images in an epoch: exact with equal updates, otherwise as if the memory were full."""
+    def _call_hook(self, hook: Callable[..., None], task: Task, new: TaskImages) -> None:
         plan = self.plan
-        as_raw = plan.settings.equal_updates
-        if stage.pool == "memory":
-            return plan.exemplar_limit(task.seen_classes, as_raw)
-        copies = 0 if as_raw else plan.adaptive_copies(task)
-        return sum(task.class_sizes) + copies + plan.exemplar_limit(task.old_classes, as_raw)
+        images = partial(normalised, new, plan.dataset.test_transform, Shard())
+        seed = derive_seed(plan.settings.seed, task.index, hook.__name__)
+        self.learner.eval()
+        with torch.no_grad(), seeded(seed, plan.device):
+            self.team.from_leader(lambda: hook(task, images))
+        self.team.copy_from_leader(self.learner)
+
+    def _adopt_memory(self, record: Record | None) -> None:
+        if record is not None:
+            self.memory = None  # frees its bytes first
+            self.memory = ReplayMemory._from_record(record, self.plan.device)
+
+    def _open(self, split: Split, labels: range, resident_labels: range) -> TaskImages:
+        """The images of `labels`, streamed unless those of `resident_labels` fit at once."""
+        plan, order = self.plan, self.plan.class_order
+        count = int(torch.isin(split.classes, torch.tensor(order)[list(resident_labels)]).sum())
+        stream = plan.settings.stream or must_stream(plan.dataset, count, plan.device)
+        classes = order[labels.start : labels.stop]
+        return open_images(
+            split, classes, labels.start, plan.device, stream=stream, workers=plan.workers
+        )
+
+    def _pool(self, new: TaskImages | None, copies: int = 0) -> Pool:
+        plan = self.plan
+        assert plan.settings.augment is not None
+        return Pool(
+            new,
+            self.memory,
+            plan.dataset.augment,
+            codec=plan.codec,
+            copies=copies,
+            policy=plan.settings.augment,
+        )
+
+    def _remaining_stages(self, task: Task, pool: str | None = None) -> list[Stage]:
+        """In the order in which they run: all of them, or those on one pool."""
+        stages = sorted(self.learner.stages(task), key=lambda stage: stage.pool == "memory")
+        if self._resume_at and task.index == len(self.finished):
+            stages = stages[[stage.name for stage in stages].index(self._resume_at[0].stage) :]
+        return [stage for stage in stages if pool in (None, stage.pool)]
+
+    def _train(self, task: Task, stages: list[Stage], pool: Pool) -> None:
+        plan, settings = self.plan, self.plan.settings
+        for stage in stages:
+            self.learner.eval()
+            trainer, first_epoch = StageTrainer(task, stage, settings, plan.device, self.team), 0
+            if self._resume_at:
+                (position, state), self._resume_at = self._resume_at, None
+                restore_optimizer(trainer.optimizer, state)
+                first_epoch = position.epochs
+            length = plan.epoch_length(task, stage) if settings.equal_updates else len(pool)
+            for epoch in range(first_epoch, trainer.epochs):
+                self._updates += trainer.train_epoch(epoch, pool, length, self.monitor)
+                if self.team.from_leader(self._is_save_due):
+                    position = Position(stage.name, epoch + 1, self._updates, self._task_seconds())
+                    self._write_checkpoint(position, trainer.optimizer)
+            self.team.copy_from_leader(self.learner)  # for its BatchNorm statistics
+
+    def _score(self, task: Task) -> TaskResult:
+        plan, memory = self.plan, self.memory
+        seen, all_labels = plan.tasks[: task.index + 1], range(len(plan.class_order))
+        for untested in seen[len(self._tests) :]:
+            self._tests.append(self._open(plan.dataset.test, untested.labels, all_labels))
+        transform = plan.dataset.test_transform
+        accuracy = evaluate(self.learner, memory, self._tests, seen, transform, self.team)
+        return TaskResult(
+            classes=task.seen_classes,
+            raw=sum(raw for raw, _ in task.exemplars.values()),
+            coded=sum(coded for _, coded in task.exemplars.values()),
+            bytes=0 if memory is None else memory.nbytes,
+            budget_bytes=0 if memory is None else memory.budget_bytes,
+            statistics_bytes=self.learner.statistics_bytes(),
+            parameters=self.learner.parameter_count(),
+            updates=self._updates,
+            seconds=self._task_seconds(),
+            accuracy=accuracy,
+        )
+
+    def _task_seconds(self) -> float:
+        return round(time.monotonic() - self._task_started, 3)
+
+    def _is_save_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self.plan.settings.checkpoint_every
+
+    def _write_checkpoint(
+        self, position: Position | None = None, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        if (save := self._save) is None:
+            return
+
+        def snapshot() -> Checkpoint:
+            return Checkpoint(
+                config=self.plan.settings.config(),
+                processes=self.team.size,
+                inventory=self.plan.inventory,
+                finished=list(self.finished),
+                learner=self.learner.state_dict(),
+                memory=None if self.memory is None else self.memory._to_record(),
+                position=position,
+                optimizer=None if optimizer is None else pack_optimizer(optimizer),
+            )
+
+        self.team.from_leader(lambda: save(snapshot()))
+        self._saved_at = time.monotonic()
 
     def _remaining_images(self) -> int:
-        scale = self.plan.settings.epoch_scale
-        return sum(
-            stage.schedule.scaled(scale).epochs * self._planned_length(task, stage)
-            for task in self.plan.tasks[len(self.finished) :]
-            for stage in self.learner.stages(task)
-        )
+        plan = self.plan
+        counts = [
+            (
+                stage.schedule.scaled(plan.settings.epoch_scale).epochs,
+                plan.epoch_length(task, stage),
+            )
+            for task in plan.tasks[len(self.finished) :]
+            for stage in self._remaining_stages(task)
+        ]
+        done = self._resume_at[0].epochs * counts[0][1] if self._resume_at else 0
+        return sum(epochs * length for epochs, length in counts) - done

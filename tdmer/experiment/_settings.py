@@ -2,15 +2,25 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, get_args
 
 from tdmer.codecs._registry import CODECS
+from tdmer.data._policies import POLICIES
 from tdmer.data._registry import DATASETS
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.learners._registry import LEARNERS
+from tdmer.models._staged import Stem
 
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+}
+_FREE_TO_CHANGE = ("out", "checkpoint_every", "workers")
 _LARGEST_SEED = 2**32 - 1
 
 
@@ -48,8 +58,21 @@ class Settings:
         0, "Data", "Classes in the first task; 0 makes it like the others", within=_at_least(0)
     )
     increment: int = _setting(10, "Data", "Classes in each later task", within=_at_least(1))
-    class_order: int = _setting(
-        1993, "Data", "Seed of the order of the classes", within=(0, _LARGEST_SEED)
+    class_order: int | str | list = _setting(  # noqa: RUF009
+        1993, "Data", "Seed of the order of the classes, or their names or numbers with commas"
+    )
+    holdout: float = _setting(
+        0.2,
+        "Data",
+        "Share of each class kept for testing, if the data has no test images",
+        within=(0.001, 0.999),
+    )
+    skip_damaged: bool = _setting(False, "Data", "Leave out damaged images instead of stopping")
+    stream: bool = _setting(
+        False, "Data", "Read images from their files even if they would fit on the device"
+    )
+    augment: str | None = _setting(
+        None, "Data", "Policy on top of crops and flips; the learner's own", among=POLICIES
     )
 
     memory: int | str | None = _setting(
@@ -68,11 +91,27 @@ class Settings:
     )
 
     learner: str = _setting("icarl", "Training", "Learner", among=LEARNERS)
-    backbone: str = _setting("resnet32", "Training", "A CIFAR ResNet of depth 6n + 2")
+    backbone: str | None = _setting(
+        None, "Training", "resnet32 or another depth 6n + 2, resnet18, or timm/NAME; by image size"
+    )
+    stem: str | None = _setting(
+        None,
+        "Training",
+        "First layers of resnet18; by image size",
+        among=get_args(Stem),
+    )
+    pretrained: bool = _setting(
+        False, "Training", "Start a timm backbone from its published weights"
+    )
     epoch_scale: float = _setting(
         1.0, "Training", "Factor on every epoch count and milestone", within=(0.001, 1000)
     )
-    batch_size: int = _setting(128, "Training", "Images in a step", within=_at_least(1))
+    batch_size: int | None = _setting(
+        None,
+        "Training",
+        "Images in a step, over all processes; the learner's own",
+        within=_at_least(1),
+    )
     adaptive_share: float = _setting(
         0.1, "Training", "Share of new images whose decoded copies join each epoch", within=(0, 1)
     )
@@ -83,13 +122,40 @@ class Settings:
     equal_updates: bool = _setting(
         False, "Training", "Draw only as many images an epoch as a raw memory would give"
     )
+    sync_bn: bool = _setting(False, "Training", "Take BatchNorm's statistics over all processes")
+
+    nominal_counts: bool = _setting(
+        False, "Learner", "FOSTER: weight classes as if the exemplars were raw"
+    )
+    expansion: int | None = _setting(
+        None, "Learner", "ACIL: width of the random features; by data set", within=(1, 65_536)
+    )
+    acil_gamma: float = _setting(0.1, "Learner", "ACIL: the ridge γ", within=_at_least(1e-9))
+    podnet_nme: bool = _setting(False, "Learner", "PODNet: use its settings for the nearest mean")
+    dytox_width: int = _setting(384, "Learner", "DyTox: width of a token", within=(1, 16_384))
+    dytox_heads: int = _setting(12, "Learner", "DyTox: attention heads", within=(1, 256))
+    dytox_depth: int = _setting(5, "Learner", "DyTox: shared blocks", within=(1, 256))
+    patch_size: int | None = _setting(
+        None, "Learner", "DyTox: side of a patch; by image size", within=_at_least(1)
+    )
 
     seed: int = _setting(
         1, "Run", "Seed of the weights, batches and exemplars", within=(0, _LARGEST_SEED)
     )
     device: str = _setting("auto", "Run", "cpu, cuda, cuda:1, or auto for a GPU if there is one")
     out: str | None = _setting(
-        None, "Run", "Folder for results.json; by default one under ./runs named after the run"
+        None,
+        "Run",
+        "Folder for the checkpoint and results.json; one under ./runs named after the run",
+    )
+    checkpoint_every: float = _setting(
+        600.0,
+        "Run",
+        "Seconds after which the next epoch's end saves a checkpoint",
+        within=_at_least(0),
+    )
+    workers: int | None = _setting(
+        None, "Run", "Processes that read image files; one a core, up to 8", within=(0, 1024)
     )
 
     def __post_init__(self) -> None:
@@ -97,6 +163,32 @@ class Settings:
             object.__setattr__(self, setting.name, _checked(setting, getattr(self, setting.name)))
         if self.memory is not None and self.memory_per_class is not None:
             raise SettingsError("memory and memory_per_class are both set; give only one")
+        object.__setattr__(self, "class_order", _parse_class_order(self.class_order))
+        for name in ("memory", "memory_per_class"):  # a flag gives text where a file gives a number
+            if isinstance(size := getattr(self, name), str) and size.isdecimal() and len(size) < 99:
+                object.__setattr__(self, name, int(size))
+
+    def config(self) -> dict[str, Any]:
+        """The settings that decide a run's results, and so may not change when it resumes."""
+        return {name: value for name, value in asdict(self).items() if name not in _FREE_TO_CHANGE}
+
+    def folder(self) -> Path:
+        split = f"{self.dataset}-b{self.base}-inc{self.increment}"
+        usual = f"runs/{split}-{self.learner}-{self.codec}-seed{self.seed}"
+        return Path(self.out or usual).expanduser()
+
+
+def _parse_class_order(order: int | str | list[Any]) -> int | list[Any]:
+    """A seed, or a list. Text is split at commas."""
+    if isinstance(order, str):
+        entries = [entry.strip() for entry in order.strip("[] ").split(",") if entry.strip()]
+        order = int(order) if order.strip().isdecimal() else entries
+    if isinstance(order, int):
+        if not 0 <= order <= _LARGEST_SEED:
+            raise SettingsError(f"class_order must be from 0 to {_LARGEST_SEED}, not {order}")
+    elif not order or any(type(entry) not in (int, str) for entry in order):
+        raise SettingsError(f"class_order must be a seed, or class names or numbers, not {order!r}")
+    return order
 
 
 def value_types(setting: Field[Any]) -> tuple[type, ...]:

@@ -1,0 +1,58 @@
+"""BatchNorm over all processes' images. torch's SyncBatchNorm runs only on GPUs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class SyncedBatchNorm(TorchFunctionMode):
+    """Replaces the function, not the modules, so it also reaches timm's own kinds of layer."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+class _SumOverProcesses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _SumOverProcesses.forward(ctx, gradient)
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not training:
+        return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
+    others = [0, *range(2, x.dim())]
+    per_channel = [-1] + [1] * (x.dim() - 2)
+    own_count = x.new_full((x.shape[1],), x.numel() // x.shape[1])
+    sums, count = _SumOverProcesses.apply(torch.stack([x.sum(others), own_count]))
+    mean, count = sums / count, count.detach()
+    centred = x - mean.view(per_channel)
+    variance = _SumOverProcesses.apply(centred.square().sum(others)) / count
+    if running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.detach(), momentum)
+        running_var.lerp_(variance.detach() * count / (count - 1).clamp_min(1), momentum)
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    normalised = centred * scale.view(per_channel)
+    return normalised if bias is None else normalised + bias.view(per_channel)
