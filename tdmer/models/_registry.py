@@ -8,7 +8,7 @@ from typing import get_args
 from torch import nn
 
 from tdmer.models._cifar_resnet import CifarResNet
-from tdmer.models._resnet18 import ResNet18, Stem
+from tdmer.models._staged import Stem
 from tdmer.models._timm import TimmBackbone, check_timm_model
 
 # Takes the keywords `projection_shortcuts=False` and `last_relu=True`. The module has a
@@ -40,5 +40,7 @@ def find_backbone(
             f"{name} has no pretrained weights; use a timm model, such as timm/resnet18.a1_in1k"
         )
     if depth == 18:
+        from tdmer.models._resnet18 import ResNet18  # torchvision is slow to import
+
         return partial(ResNet18, stem, image_shape[0])
     return partial(CifarResNet, depth // 6, image_shape[0])

@@ -1,13 +1,9 @@
 """The ImageNet ResNet-18 of He et al. (2016), from torchvision's blocks, with a choice of stem."""
 
-from typing import Literal
-
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock
 
-from tdmer.models._staged import StagedBackbone, convolution, projection
-
-Stem = Literal["7x7", "3x3-pool", "3x3"]
+from tdmer.models._staged import StagedBackbone, Stem, convolution, projection
 
 STAGE_WIDTHS = (64, 128, 256, 512)
 

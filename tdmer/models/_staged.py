@@ -1,7 +1,11 @@
 """What both ResNet families share: a stem, stages of blocks and a global average pool."""
 
+from typing import Literal
+
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Stem = Literal["7x7", "3x3-pool", "3x3"]  # ResNet-18's choices
 
 
 class GlobalAveragePool(nn.Module):

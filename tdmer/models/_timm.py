@@ -1,9 +1,11 @@
 """Any model of the timm library as a backbone. timm is slow to import, so that waits for use."""
 
 import difflib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class TimmBackbone(nn.Module):
@@ -22,16 +24,23 @@ class TimmBackbone(nn.Module):
 
         super().__init__()
         config = timm.get_pretrained_cfg(name)
-        size = {"img_size": image_shape[1:]} if config and config.fixed_input_size else {}
+        size: dict[str, Any] = {}
+        if config and config.fixed_input_size:  # pretrained position embeddings are then resampled
+            size["img_size"] = image_shape[1:]
         self.network = timm.create_model(
             name, pretrained=pretrained, num_classes=0, in_chans=image_shape[0], **size
         )
         # `num_features` is the wrong width for models with a layer after the pool.
         with torch.no_grad():
             self.feature_size = self.network.eval()(torch.zeros(1, *image_shape)).shape[1]
+        self.has_batch_norm = any(isinstance(module, _BatchNorm) for module in self.modules())
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
+        if len(images) == 0 and not self.has_batch_norm:
+            # Transformers cannot reshape an empty batch. A blank image is harmless in its place,
+            # except to BatchNorm's statistics.
+            return self.network(images.new_zeros(1, *images.shape[1:]))[:0]
         return self.network(images)
 
 
@@ -71,6 +80,6 @@ def _check_name(name: str, pretrained: bool) -> None:
         raise ValueError(
             f"timm has no pretrained weights for {architecture}; train it from scratch"
         )
-    if tag and name not in with_weights:
+    if name != architecture and name not in with_weights:
         choices = ", ".join(with_weights or [architecture])
         raise ValueError(f"timm has no weights {tag!r} for {architecture}; use one of {choices}")
