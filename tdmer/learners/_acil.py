@@ -1,0 +1,100 @@
+"""ACIL (Zhuang et al., 2022) and its dual-stream form, DS-AL (Zhuang et al., 2024)."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._schedule import SteppedSGD
+from tdmer.models._analytic import IncrementalRidge, RandomExpansion
+from tdmer.models._classifier import Outputs
+
+
+class ACIL(Learner):
+    """Trains the backbone on the first task only; every task then extends a ridge regression."""
+
+    uses_memory = False
+    first_schedule = SteppedSGD(epochs=160, milestones=(120, 140), weight_decay=5e-4)
+
+    def __init__(
+        self, setup: Setup, *, expansion: int | None = None, acil_gamma: float = 0.1
+    ) -> None:
+        if expansion is None:
+            expansion = 16384 if setup.dataset == "imagenet1k" else 8192
+        if expansion < 1:
+            raise ValueError(f"expansion must be at least 1, not {expansion}")
+        if not 0 < acil_gamma < math.inf:
+            raise ValueError(f"acil_gamma must be positive and finite, not {acil_gamma}")
+        super().__init__(setup)
+        self.expand = RandomExpansion(self.model.backbone.feature_size, expansion)
+        self.main = IncrementalRidge(expansion, acil_gamma)
+
+    def forward(self, images: Tensor) -> Outputs:
+        features = self.model.backbone(images)
+        return Outputs(features, self.logits(self.expand(features)).float())
+
+    def logits(self, expanded: Tensor) -> Tensor:
+        return self.main(expanded.relu())
+
+    def regressions(self) -> list[IncrementalRidge]:
+        return [self.main]
+
+    def parameter_count(self) -> int:
+        backbone = sum(parameter.numel() for parameter in self.model.backbone.parameters())
+        heads = sum(regression.weight.numel() for regression in self.regressions())
+        return backbone + self.expand.weight.numel() + heads
+
+    def statistics_bytes(self) -> int:
+        return sum(regression.gram.nbytes for regression in self.regressions())
+
+    def grow(self, task: Task) -> None:
+        if task.index == 0:
+            super().grow(task)  # this linear head serves only to train the backbone
+        for regression in self.regressions():
+            regression.grow(task.new_classes)
+
+    def stages(self, task: Task) -> list[Stage]:
+        return [] if task.index else super().stages(task)
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        raise NotImplementedError("tasks after the first are solved in closed form")
+
+    def finish(self, task: Task, images: TaskImages) -> None:
+        self.main.fit((expanded.relu_(), onehot) for expanded, onehot in self.rows(task, images))
+
+    def rows(self, task: Task, images: TaskImages) -> Iterator[tuple[Tensor, Tensor]]:
+        """The task's expanded features, before any activation, and its one-hot labels."""
+        for pixels, labels in images():
+            onehot = F.one_hot(labels, task.seen_classes).to(torch.float64)
+            yield self.expand(self.model.backbone(pixels)), onehot
+
+
+class DSAL(ACIL):
+    """ACIL with a second regression, on tanh features, that fits what the first gets wrong."""
+
+    def __init__(
+        self, setup: Setup, *, expansion: int | None = None, acil_gamma: float = 0.1
+    ) -> None:
+        super().__init__(setup, expansion=expansion, acil_gamma=acil_gamma)
+        self.compensation = IncrementalRidge(len(self.main.gram), acil_gamma)
+        self.compensation_ratio = 1.5 if setup.dataset == "imagenet1k" else 0.6
+
+    def logits(self, expanded: Tensor) -> Tensor:
+        correction = self.compensation(expanded.tanh())
+        return super().logits(expanded) + self.compensation_ratio * correction
+
+    def regressions(self) -> list[IncrementalRidge]:
+        return [self.main, self.compensation]
+
+    def finish(self, task: Task, images: TaskImages) -> None:
+        super().finish(task, images)
+        self.compensation.fit(self.residual_rows(task, images))
+
+    def residual_rows(self, task: Task, images: TaskImages) -> Iterator[tuple[Tensor, Tensor]]:
+        for expanded, onehot in self.rows(task, images):
+            residual = onehot - self.main(expanded.relu())
+            residual[:, : task.old_classes] = 0
+            yield expanded.tanh(), residual
