@@ -1,7 +1,7 @@
 """What the trainer needs from a data set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from tdmer import Augment
+
+SMALL_SIDE = 64  # up to this, images are treated like CIFAR's rather than like ImageNet's
+TEST_SPLITS = ("val", "validation", "valid", "test")  # by preference: "test" often has no labels
 
 
 class DataError(Exception):
@@ -69,7 +72,7 @@ class Dataset:
     @property
     def test_transform(self) -> Augment:
         """The normalisation of `augment`, with nothing random."""
-        return replace(self.augment, pad=0, flip=False, brightness=0.0)
+        return Augment(mean=self.augment.mean, std=self.augment.std)
 
 
 def read_classes(split: Split, classes: Sequence[int], first_label: int = 0) -> LabelledImages:

@@ -1,14 +1,23 @@
-"""Some classes' images, on the device."""
+"""Some classes' images, held on the device or read as they are needed."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tdmer import ReplayMemory
-from tdmer.data._dataset import Dataset, LabelledImages, Split, read_classes
+from tdmer.data._dataset import Dataset, LabelledImages, Split, find_classes, read_classes
+from tdmer.data._decode import Source
+from tdmer.data._encoded import GROUP, EncodedSplit
+from tdmer.data._workers import Job, in_workers, render
+
+MAX_RESIDENT_BYTES = 2 << 30
+MAX_GPU_SHARE = 0.25
 
 
 class Shard(NamedTuple):
@@ -56,6 +65,65 @@ class ResidentImages(TaskImages):
         memory.add(self.images, self.labels, features)
 
 
+class Request(NamedTuple):
+    positions: Tensor  # on the CPU, in any order
+    crop_seeds: Tensor | None = None  # for random resized crops of the originals
+
+
+class StreamedImages(TaskImages):
+    """Only the labels are on the device. Workers decode the pixels each time they are used."""
+
+    def __init__(self, split: Split, rows: Tensor, labels: Tensor, workers: int) -> None:
+        self.labels = labels
+        _, channels, height, width = split.read(rows[:0]).shape
+        self.shape = (channels, height, width)
+        self.has_originals = isinstance(split, EncodedSplit)
+        self._split, self._rows, self._workers = split, rows, workers
+
+    def batches(self, batch_size: int, shard: Shard = WHOLE) -> Iterator[LabelledImages]:
+        part = shard.of(0, len(self))
+        if part:
+            groups = torch.arange(part.start, part.stop).split(batch_size)
+            labels = self.labels[part.start : part.stop].split(batch_size)
+            for images, own_labels in zip(self.load(map(Request, groups)), labels, strict=True):
+                yield LabelledImages(images.to(self.labels.device), own_labels)
+
+    def add_to(self, memory: ReplayMemory, features: Tensor | None) -> None:
+        memory._add_from(self._read, len(self), self.shape, self.labels, features)
+
+    def load(self, requests: Iterable[Request], in_process: bool = False) -> Iterator[Tensor]:
+        """Each request's uint8 images, on the CPU."""
+        split = self._split
+        if not isinstance(split, EncodedSplit):
+            for request in requests:
+                rows, places = self._rows[request.positions].unique(return_inverse=True)
+                yield split.read(rows)[places]
+            return
+        source = self._source
+        jobs = (
+            Job(
+                [source(position) for position in positions.tolist()],
+                split.view,
+                None if seeds is None else seeds.tolist(),
+            )
+            for positions, seeds in requests
+        )
+        yield from in_workers(render, jobs, 0 if in_process else self._workers)
+
+    @cached_property
+    def _source(self) -> Callable[[int], Source]:
+        assert isinstance(self._split, EncodedSplit)
+        return self._split.sources.random_access(self._split.numbers[self._rows.numpy()])
+
+    def _read(self, positions: np.ndarray) -> Tensor:
+        groups = torch.from_numpy(positions).split(GROUP)
+        images = torch.empty(len(positions), *self.shape, dtype=torch.uint8)
+        loaded = self.load(map(Request, groups), in_process=len(groups) == 1)
+        for target, pixels in zip(images.split(GROUP), loaded, strict=True):
+            target.copy_(pixels)
+        return images
+
+
 def open_images(
     split: Split,
     classes: Sequence[int],
@@ -66,10 +134,21 @@ def open_images(
     workers: int,
 ) -> TaskImages:
     """The images of `classes`, the j-th of which gets the label `first_label + j`."""
+    if stream:
+        rows, places = find_classes(split, classes)
+        return StreamedImages(split, rows, (places + first_label).to(device), workers)
     images, labels = read_classes(split, classes, first_label)
     return ResidentImages(images.contiguous().to(device), labels.to(device))
 
 
 def must_stream(dataset: Dataset, image_count: int, device: torch.device) -> bool:
-    """Whether `image_count` images stay in their files. These sets all fit on a device."""
-    return False
+    """Whether `image_count` images are too many to hold, or are cropped from their originals.
+
+    Free memory plays no part, so that a resumed run decides as the first did.
+    """
+    if dataset.augment.resized_crop and isinstance(dataset.train, EncodedSplit):
+        return True
+    limit: float = MAX_RESIDENT_BYTES
+    if device.type == "cuda":
+        limit = min(limit, MAX_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return image_count * math.prod(dataset.image_shape) > limit

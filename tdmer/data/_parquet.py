@@ -1,94 +1,112 @@
-"""Images in Parquet files with Hugging Face's column layout."""
+"""Reading images and labels from Parquet files with Hugging Face's column layout."""
 
-import io
 import json
-from collections.abc import Iterator
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
-from PIL import Image
-from torch import Tensor
 
 from tdmer.data._dataset import DataError
+from tdmer.data._decode import Source
+
+_ROWS_AT_ONCE = 128
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        # With a buffer, a large row group is read page by page instead of whole.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"cannot read {path}: {error}") from error
 
 
-class ParquetSplit:
-    """The RGB images of some Parquet files. Only the rows asked for are decoded."""
+def read_schema(path: Path) -> pa.Schema:
+    with _opened(path) as file:
+        return file.schema_arrow
 
-    def __init__(
-        self, paths: list[Path], image_column: str, label_column: str, size: tuple[int, int]
-    ) -> None:
-        self._paths = paths
-        self._image_column = image_column
-        self._label_column = label_column
-        self._size = size
-        self.classes = torch.cat([self._read_labels(path) for path in paths])
 
-    def class_names(self) -> list[str] | None:
-        """The names that Hugging Face keeps in the schema, if they are there."""
-        with _opened(self._paths[0]) as file:
-            metadata = file.schema_arrow.metadata
-        try:
-            features = json.loads(metadata[b"huggingface"])["info"]["features"]
-            return [str(name) for name in features[self._label_column]["names"]]
-        except (KeyError, TypeError, ValueError):
-            return None
+def feature(schema: pa.Schema, column: str) -> dict[str, Any]:
+    """What Hugging Face keeps about a column in the schema, if anything."""
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"][column])
+    except (KeyError, TypeError, ValueError):
+        return {}
 
-    def read(self, rows: Tensor) -> Tensor:
-        images = np.empty((len(rows), 3, *self._size), np.uint8)
-        for position, (path, row, cell) in enumerate(self._cells(rows.numpy())):
-            images[position] = self._decode(cell, f"row {row} of {path}").transpose(2, 0, 1)
-        return torch.from_numpy(images)
 
-    def _read_labels(self, path: Path) -> Tensor:
-        with _opened(path) as file:
-            columns = file.schema_arrow.names
-            for column in (self._image_column, self._label_column):
-                if column not in columns:
-                    raise DataError(f"{path} has no column {column!r}, only {', '.join(columns)}")
-            labels = file.read(columns=[self._label_column]).column(0)
-        if not pa.types.is_integer(labels.type) or labels.null_count:
-            raise DataError(f"{path} needs an integer in every row of {self._label_column!r}")
-        return torch.from_numpy(labels.to_numpy().astype(np.int64))
+def read_labels(path: Path, image_column: str, label_column: str) -> pa.ChunkedArray:
+    with _opened(path) as file:
+        columns = file.schema_arrow.names
+        for column in (image_column, label_column):
+            if column not in columns:
+                raise DataError(f"{path} has no column {column!r}, only {', '.join(columns)}")
+        return file.read(columns=[label_column]).column(0)
 
-    def _cells(self, rows: np.ndarray) -> Iterator[tuple[Path, int, object]]:
-        """Each wanted row's file, its number in that file, and its image cell."""
-        start = 0
-        for path in self._paths:
-            file_start = start
+
+class ParquetSources:
+    """A column's cells, numbered through the files in turn."""
+
+    def __init__(self, paths: Sequence[Path], column: str) -> None:
+        self._paths, self._column = paths, column
+        sizes = []
+        for path in paths:
             with _opened(path) as file:
-                for batch in file.iter_batches(1024, columns=[self._image_column]):
-                    first, last = np.searchsorted(rows, [start, start + len(batch)])
-                    wanted = rows[first:last]
-                    cells = batch.column(0).take(wanted - start).to_pylist()
-                    for row, cell in zip(wanted, cells, strict=True):
-                        yield path, row - file_start, cell
-                    start += len(batch)
+                sizes.append(file.metadata.num_rows)
+        self._starts = np.cumsum([0, *sizes])
 
-    def _decode(self, cell: object, place: str) -> np.ndarray:
-        content = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not isinstance(content, bytes):
-            raise DataError(f"{place} holds no image bytes")
-        height, width = self._size
-        try:
-            with Image.open(io.BytesIO(content)) as image:
-                if image.size != (width, height):
-                    raise DataError(
-                        f"{place} is {image.width}×{image.height} pixels, not {width}×{height}"
+    def scan(self, numbers: np.ndarray) -> Iterator[Source]:
+        by_file = np.split(numbers, np.searchsorted(numbers, self._starts[1:-1]))
+        for path, start, wanted in zip(self._paths, self._starts, by_file, strict=False):
+            if len(wanted):
+                for number, cell in zip(wanted, self._cells(path, wanted - start), strict=True):
+                    content = cell.get("bytes") if isinstance(cell, dict) else cell
+                    yield Source(
+                        self._name(number), content if isinstance(content, bytes) else None
                     )
-                return np.asarray(image.convert("RGB"))
-        except (OSError, Image.DecompressionBombError) as error:
-            raise DataError(f"{place} is a damaged image; fetch the file again") from error
+
+    def random_access(self, numbers: np.ndarray) -> Callable[[int], Source]:
+        """Parquet cannot seek to a row, so the cells are copied to a nameless temporary file."""
+        bounds = np.zeros(len(numbers) + 1, dtype=np.int64)
+
+        def source(position: int) -> Source:
+            spool.seek(bounds[position])
+            content = spool.read(bounds[position + 1] - bounds[position])
+            return Source(self._name(numbers[position]), content or None)
+
+        try:
+            spool = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(source, spool.close)
+            for position, cell in enumerate(self.scan(numbers)):
+                content = cell.content if isinstance(cell.content, bytes) else b""
+                bounds[position + 1] = bounds[position] + spool.write(content)
+            spool.flush()
+        except OSError as error:
+            raise DataError(
+                f"cannot copy the Parquet images to a temporary file: {error.strerror}; "
+                "set TMPDIR to a folder with room for them"
+            ) from error
+        return source
+
+    def _name(self, number: int) -> str:
+        index = int(np.searchsorted(self._starts, number, side="right")) - 1
+        return f"row {number - self._starts[index]} of {self._paths[index]}"
+
+    def _cells(self, path: Path, rows: np.ndarray) -> Iterator[object]:
+        """Row groups with no wanted row are not read."""
+        with _opened(path) as file:
+            start = 0
+            for group in range(file.num_row_groups):
+                stop = start + file.metadata.row_group(group).num_rows
+                if np.searchsorted(rows, start) < np.searchsorted(rows, stop):
+                    for batch in file.iter_batches(_ROWS_AT_ONCE, [group], [self._column], False):
+                        first, last = np.searchsorted(rows, [start, start + len(batch)])
+                        yield from batch.column(0).take(rows[first:last] - start).to_pylist()
+                        start += len(batch)
+                start = stop

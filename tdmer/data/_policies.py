@@ -7,10 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tdmer.data._dataset import SMALL_SIDE
+
 Transform = Callable[[Image.Image], Image.Image]  # draws from torch's global CPU generator
 
 _GREY = (128, 128, 128)  # fills the corners that a rotation or a shear uncovers
-_SMALL_SIDE = 64
 
 
 def _autoaugment(side: int) -> Transform:
@@ -18,7 +19,7 @@ def _autoaugment(side: int) -> Transform:
     from torchvision import transforms  # slow to import
 
     policies = transforms.AutoAugmentPolicy
-    policy = policies.CIFAR10 if side <= _SMALL_SIDE else policies.IMAGENET
+    policy = policies.CIFAR10 if side <= SMALL_SIDE else policies.IMAGENET
     return transforms.AutoAugment(policy, transforms.InterpolationMode.BILINEAR, _GREY)
 
 

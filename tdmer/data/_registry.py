@@ -1,19 +1,46 @@
-"""Data sets by name."""
+"""Data sets by name, and the check of their images. Opening one only lists its files."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
-from tdmer.data._cifar import open_cifar100
-from tdmer.data._dataset import DataOptions, Dataset
+from tdmer.data._cifar import open_cifar10, open_cifar100
+from tdmer.data._dataset import DataError, DataOptions, Dataset, find_classes
+from tdmer.data._encoded import EncodedSplit
+from tdmer.data._folder import open_folder
+from tdmer.data._hugging_face import open_parquet
+from tdmer.data._imagenet import ALL, FIRST_100, SEED_1993, open_imagenet, open_tiny_imagenet
 from tdmer.data._photos import open_photos
 
 DATASETS: dict[str, Callable[[DataOptions], Dataset]] = {
     "cifar100": open_cifar100,
+    "cifar10": open_cifar10,
     "photos": open_photos,
+    "tiny-imagenet": open_tiny_imagenet,
+    "imagenet100": partial(open_imagenet, SEED_1993),
+    "imagenet100-first": partial(open_imagenet, FIRST_100),
+    "imagenet1k": partial(open_imagenet, ALL),
+    "parquet": open_parquet,
+    "folder": open_folder,
 }
 
 
 def check_images(
     dataset: Dataset, classes: Sequence[int], options: DataOptions
 ) -> tuple[Dataset, list[str]]:
-    """The data set without its damaged images, and their names. These sets are trusted."""
-    return dataset, []
+    """Decode the training and test images of `classes`, and report all that are damaged.
+
+    With `skip_damaged`, returns the data set without them, and their names.
+    """
+    splits, complaints = [], {}
+    for split in (dataset.train, dataset.test):
+        if isinstance(split, EncodedSplit) and not split.trusted:
+            split, found = split.without_faults(find_classes(split, classes)[0], options.workers)
+            complaints.update(found)
+        splits.append(split)
+    if complaints and not options.skip_damaged:
+        raise DataError(
+            f"{len(complaints)} of the images cannot be used; repair or remove them, or pass "
+            "--skip-damaged:\n  " + "\n  ".join(complaints.values())
+        )
+    return replace(dataset, train=splits[0], test=splits[1]), list(complaints)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from tdmer.memory._arena import CODED, LABEL, RAW, Arena, ClassContent, exemplar
 from tdmer.memory._inputs import as_features, group_by_label
 from tdmer.memory._quota import Quota, plan_quota, saves_bytes
 from tdmer.memory._record import pack_exemplars, unpack_exemplars
-from tdmer.memory._selection import Selection, fill_coded
+from tdmer.memory._selection import Reader, Selection, fill_coded, gather
 from tdmer.ops import Augment, Draws
 from tdmer.ops._batch import batch
 from tdmer.ops._checks import as_device, as_images, as_integers, check_integer, check_number
@@ -129,9 +130,20 @@ class ReplayMemory:
         new images are kept with equal probability. If this raises, the memory is unchanged.
         """
         pixels = as_images(images)
-        shape = self._check_shape(pixels)
-        members = group_by_label(labels, len(pixels))
-        feature_rows = None if features is None else as_features(features, len(pixels))
+        self._add_from(partial(gather, pixels), len(pixels), image_shape(pixels), labels, features)
+
+    def _add_from(
+        self,
+        read: Reader,
+        count: int,
+        shape: ImageShape,
+        labels: Tensor | ArrayLike,
+        features: Tensor | ArrayLike | None,
+    ) -> None:
+        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once."""
+        self._check_shape(shape)
+        members = group_by_label(labels, count)
+        feature_rows = None if features is None else as_features(features, count)
         if not members:
             return
 
@@ -150,7 +162,7 @@ class ReplayMemory:
                 row, stored = new_rows[label], self._empty_class(label, shape)
             else:
                 row, stored = arena.rows[label], arena.read(arena.rows[label], shape)
-            selections[row] = Selection(stored, pixels, positions, feature_rows, quota, rng)
+            selections[row] = Selection(stored, read, positions, feature_rows, quota, rng)
         fill_coded(list(selections.values()), self.codec, shape, self._max_error, self.device)
         contents = {row: selection.content() for row, selection in selections.items()}
         short = [contents[row] for row, selection in selections.items() if selection.ran_out]
@@ -201,7 +213,7 @@ class ReplayMemory:
         if shape is None:
             if new is None:
                 raise IndexError("The memory is empty. Add images first, or pass new=(...).")
-            shape = self._check_shape(as_images(new[0]))
+            shape = image_shape(as_images(new[0]))
         own_draws = None
         if draws is None and augment is not None:
             index = as_integers(index, "index")
@@ -222,14 +234,12 @@ class ReplayMemory:
         class_bytes = self._budget_for(class_count) // class_count
         return plan_quota(class_bytes, shape, self.codec, self._raw_fraction)
 
-    def _check_shape(self, images: Tensor) -> ImageShape:
-        shape = image_shape(images)
+    def _check_shape(self, shape: ImageShape) -> None:
         if self.image_shape not in (None, shape):
             raise ValueError(
                 f"The memory holds images of shape {self.image_shape}, not {shape}. "
                 "Resize the images, or use another memory."
             )
-        return shape
 
     def _empty_class(self, label: int, shape: ImageShape) -> ClassContent:
         raw, coded = (

@@ -6,7 +6,7 @@ join it at random places, which keeps old and new ones with equal probability.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,9 +20,11 @@ from tdmer.ops._layout import ImageShape
 
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 
+Reader = Callable[[np.ndarray], Tensor]  # the uint8 (N, C, H, W) images at some positions
+
 
 class Selection:
-    """One class's choice between its stored exemplars and its `members` among `images`.
+    """One class's choice between its stored exemplars and its `members` among the new images.
 
     Candidates are numbered: stored raw images, then stored codes, then the new members. What is
     chosen waits on the CPU, so that the device holds no second copy of the memory.
@@ -31,13 +33,13 @@ class Selection:
     def __init__(
         self,
         stored: ClassContent,
-        images: Tensor,
+        read: Reader,
         members: np.ndarray,
         features: Tensor | None,
         quota: Quota,
         rng: np.random.Generator,
     ) -> None:
-        self._stored, self._images, self._members = stored, images, members
+        self._stored, self._read, self._members = stored, read, members
         self._first_code = len(stored.raw)
         self._first_new = len(stored.raw) + len(stored.coded)
         self._tested, self._passed = stored.tested, stored.passed
@@ -72,7 +74,7 @@ class Selection:
         """Keep, in order, the round's stored codes and those of its new `codes` that passed."""
         is_code = self._is_code(self._round)
         rows = np.empty((len(self._round), codes.shape[1]), dtype=np.uint8)
-        rows[is_code] = _gather(self._stored.coded, self._round[is_code] - self._first_code).cpu()
+        rows[is_code] = gather(self._stored.coded, self._round[is_code] - self._first_code).cpu()
         rows[~is_code] = codes.numpy()
         keep = is_code.copy()
         keep[~is_code] = passed.numpy()
@@ -95,7 +97,7 @@ class Selection:
         """Give the raw places that new images won to herded ones; the others stay at random."""
         is_new = self._raw >= self._first_new
         if is_new.any():
-            picks = herd(_gather(features, self._members), int(is_new.sum()))
+            picks = herd(gather(features, self._members), int(is_new.sum()))
             others = rng.permutation(np.delete(np.arange(len(self._members)), picks))
             self._raw[is_new] = self._first_new + picks
             self._queue[self._queue >= self._first_new] = self._first_new + others
@@ -103,13 +105,13 @@ class Selection:
     def _pixels(self, candidates: np.ndarray, device: torch.device) -> Tensor:
         """The (N, C·H·W) pixels of stored raw images and new ones."""
         is_new = candidates >= self._first_new
-        new = _gather(self._images, self._members[candidates[is_new] - self._first_new])
+        new = self._read(self._members[candidates[is_new] - self._first_new])
         new = new.flatten(1).to(device)
         if is_new.all():
             return new
-        old = _gather(self._stored.raw, candidates[~is_new]).to(device)
+        old = gather(self._stored.raw, candidates[~is_new]).to(device)
         old_then_new = np.argsort(is_new, kind="stable")
-        return _gather(torch.cat([old, new]), np.argsort(old_then_new))
+        return gather(torch.cat([old, new]), np.argsort(old_then_new))
 
 
 def fill_coded(
@@ -162,5 +164,5 @@ def _random_order(stored: ClassContent, new_count: int, rng: np.random.Generator
     return np.argsort(keys, kind="stable")
 
 
-def _gather(rows: Tensor, index: np.ndarray) -> Tensor:
+def gather(rows: Tensor, index: np.ndarray) -> Tensor:
     return rows[torch.from_numpy(index).to(rows.device)]

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from tdmer.ops._checks import MAX_SIDE, check_integer, check_number
 
+_CROP_AREAS = (0.08, 1.0)
+_CROP_ASPECT = 4 / 3  # the most, either way
+_CROP_ATTEMPTS = 10
+
 
 @dataclass(frozen=True, eq=False)
 class Draws:
@@ -27,20 +31,23 @@ class Draws:
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Pad with black and crop, mirror, scale the brightness, normalise. Each is off by default.
+    """Crop, mirror, scale the brightness, normalise. Each is off by default.
 
+    The crop is either of the image padded with black, or torchvision's random resized crop.
     `mean` and `std` refer to pixels from 0 to 1, and give one value or one per channel.
     """
 
     pad: int = 0
+    resized_crop: bool = False
     flip: bool = False
     brightness: float = 0.0
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        if self.flip not in (False, True):
-            raise TypeError(f"flip must be True or False, not {self.flip!r}.")
+        for name in ("resized_crop", "flip"):
+            if getattr(self, name) not in (False, True):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         for name, value in (
             ("pad", check_integer(self.pad, "pad", 0, MAX_SIDE)),
             ("brightness", check_number(self.brightness, "brightness", 0, 1)),
@@ -48,12 +55,14 @@ class Augment:
             ("std", _channel_values(self.std, "std")),
         ):
             object.__setattr__(self, name, value)
+        if self.pad and self.resized_crop:
+            raise ValueError("pad and resized_crop are two ways to crop. Choose one.")
         if self.std is not None and min(self.std) <= 0:
             raise ValueError(f"std must be positive, not {self.std}.")
 
     @property
     def is_random(self) -> bool:
-        return bool(self.pad or self.flip or self.brightness)
+        return bool(self.pad or self.resized_crop or self.flip or self.brightness)
 
     @property
     def normalizes(self) -> bool:
@@ -63,11 +72,14 @@ class Augment:
         """The numbers for `count` images of `size` (height, width), on the generator's device."""
         device = generator.device
         crops = brightness = None
-        if self.pad or self.flip:
+        if self.pad or self.resized_crop or self.flip:
             crops = torch.tensor([0, 0, *size, 0], dtype=torch.int32, device=device).repeat(
                 count, 1
             )
-            crops[:, :2].random_(-self.pad, self.pad + 1, generator=generator)
+            if self.resized_crop:
+                crops[:, :4] = draw_resized_boxes(count, size, generator)
+            else:
+                crops[:, :2].random_(-self.pad, self.pad + 1, generator=generator)
             crops[:, 4].random_(1 + self.flip, generator=generator)
         if self.brightness:
             brightness = torch.empty(count, dtype=torch.float32, device=device)
@@ -79,6 +91,35 @@ class Augment:
         mean = _per_channel(self.mean or (0.0,), "mean", channels)
         std = _per_channel(self.std or (1.0,), "std", channels)
         return [1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]
+
+
+def draw_resized_boxes(count: int, size: Sequence[int], generator: torch.Generator) -> Tensor:
+    """int32 (N, 4): top, left, height and width, distributed as in `RandomResizedCrop`.
+
+    A box that does not fit is drawn again. After ten attempts it is the largest central box
+    whose aspect is allowed.
+    """
+    height, width = size
+    device = generator.device
+    sides = [min(height, round(width * _CROP_ASPECT)), min(width, round(height * _CROP_ASPECT))]
+    central = [(height - sides[0]) // 2, (width - sides[1]) // 2, *sides]
+    boxes = torch.tensor(central, dtype=torch.int32, device=device).repeat(count, 1)
+    limits = torch.tensor([height, width], device=device)
+    waiting = torch.arange(count, device=device)
+    for _ in range(_CROP_ATTEMPTS):
+        if len(waiting) == 0:
+            break
+        uniform = torch.rand(
+            len(waiting), 4, generator=generator, dtype=torch.float32, device=device
+        )
+        area = height * width * (_CROP_AREAS[0] + (_CROP_AREAS[1] - _CROP_AREAS[0]) * uniform[:, 0])
+        aspect = _CROP_ASPECT ** (2 * uniform[:, 1] - 1)
+        extents = torch.stack([area / aspect, area * aspect], dim=1).sqrt().round()
+        fits = ((extents > 0) & (extents <= limits)).all(dim=1)
+        corners = (uniform[:, 2:] * (limits - extents + 1)).floor().minimum(limits - extents)
+        boxes[waiting[fits]] = torch.cat([corners, extents], dim=1)[fits].int()
+        waiting = waiting[~fits]
+    return boxes
 
 
 def _channel_values(values: Any, name: str) -> tuple[float, ...] | None:

@@ -1,0 +1,105 @@
+"""From an image file's content to RGB pixels of one size."""
+
+import io
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tdmer.data._dataset import DataError
+from tdmer.ops._augment import draw_resized_boxes
+
+MAX_PIXELS = 150_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+
+
+class Source(NamedTuple):
+    """An encoded image, and what to call it in a message."""
+
+    name: str
+    content: Path | bytes | None
+
+
+class View(NamedTuple):
+    """The test view: resize so that the short side is `short_side`, then crop the centre."""
+
+    size: int
+    short_side: int | None  # None refuses an image that is not `size` square already
+
+
+def open_header(file: Path | io.BytesIO) -> Image.Image:
+    """Recognise the format by the content, whatever the name says."""
+    Image.init()
+    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def decode(source: Source) -> Image.Image:
+    """The first frame as upright 8-bit RGB, with white behind what is transparent."""
+    name, content = source
+    if content is None:
+        raise DataError(f"{name} holds no image bytes")
+    too_large = DataError(f"{name} is past the size limit of {MAX_PIXELS:,} pixels")
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
+    try:
+        with warnings.catch_warnings(action="ignore"), open_header(file) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            image.load()
+            with suppress(Exception):  # broken EXIF data leaves the pixels usable
+                ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image, name)
+    except (DataError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except FileNotFoundError as error:
+        raise DataError(f"{name} is missing") from error
+    except PermissionError as error:
+        raise DataError(f"{name} cannot be read: permission denied") from error
+    except UnidentifiedImageError as error:
+        raise DataError(f"{name} is not an image in a known format") from error
+    except Exception as error:  # Pillow's parsers raise many kinds
+        raise DataError(f"{name} is a damaged image ({error})") from error
+
+
+def centre_view(source: Source, view: View) -> Image.Image:
+    """torchvision's Resize and CenterCrop, without computing the part that is cut off."""
+    image, size = decode(source), view.size
+    if view.short_side is None:
+        if image.size != (size, size):
+            raise DataError(
+                f"{source.name} is {image.width}×{image.height} pixels, not {size}×{size}"
+            )
+        return image
+    spans = []
+    for side in image.size:
+        resized = view.short_side * side // min(image.size)
+        start = round((resized - size) / 2)
+        spans.append((start * side / resized, (start + size) * side / resized))
+    (left, right), (top, bottom) = spans
+    return image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))
+
+
+def random_view(source: Source, size: int, seed: int) -> Image.Image:
+    """A random resized crop of the full-size image."""
+    image = decode(source)
+    boxes = draw_resized_boxes(1, image.size[::-1], torch.Generator().manual_seed(seed))
+    top, left, height, width = boxes[0].tolist()
+    crop = image.crop((left, top, left + width, top + height))
+    return crop.resize((size, size), Image.Resampling.BILINEAR)
+
+
+def _to_rgb(image: Image.Image, name: str) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):  # convert() would clip these, not scale
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise DataError(f"{name} has pixels that are not 8-bit or 16-bit unsigned integers")
+        image = Image.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,92 @@
+"""The size, test view and augmentation of data sets whose images can be resized."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tdmer import Augment
+from tdmer.data._dataset import SMALL_SIDE, DataError, DataOptions, Dataset
+from tdmer.data._decode import View, decode
+from tdmer.data._encoded import EncodedSplit, Sources
+
+MIN_SIZE, MAX_SIZE = 8, 1024
+PHOTO_SIZE = 224
+BRIGHTNESS = 63 / 255
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+_SIZE_SAMPLES = 16
+
+
+class Listing(NamedTuple):
+    """A split, before its image size is known."""
+
+    sources: Sources
+    numbers: np.ndarray
+    classes: np.ndarray
+
+    def divide(self, for_test: np.ndarray) -> tuple["Listing", "Listing"]:
+        """The training and test images, by a mask."""
+        sources, numbers, classes = self
+        train = Listing(sources, numbers[~for_test], classes[~for_test])
+        return train, Listing(sources, numbers[for_test], classes[for_test])
+
+
+class Protocol(NamedTuple):
+    view: View
+    augment: Augment
+
+
+def padded_crops(size: int) -> Protocol:
+    """CIFAR's protocol, in proportion to `size`."""
+    augment = Augment(
+        pad=_checked(size) // 8, flip=True, brightness=BRIGHTNESS, mean=_MEAN, std=_STD
+    )
+    return Protocol(View(size, size), augment)
+
+
+def resized_crops(size: int, brightness: float = BRIGHTNESS) -> Protocol:
+    """ImageNet's protocol, in proportion to `size`."""
+    augment = Augment(resized_crop=True, flip=True, brightness=brightness, mean=_MEAN, std=_STD)
+    return Protocol(View(size, round(_checked(size) * 256 / 224)), augment)
+
+
+def protocol_for(train: Listing, size: int | None) -> Protocol:
+    """The protocol for the user's own images. Small ones keep their size unless one is given."""
+    if size is None:
+        sides = []
+        for source in train.sources.scan(train.numbers[:: len(train.numbers) // _SIZE_SAMPLES + 1]):
+            with suppress(DataError):
+                sides.append(min(decode(source).size))
+        side = max(sides, default=PHOTO_SIZE)
+        size = max(side, MIN_SIZE) if side <= SMALL_SIDE else PHOTO_SIZE
+    return padded_crops(size) if size <= SMALL_SIDE else resized_crops(size)
+
+
+def assemble(
+    names: Sequence[str], train: Listing, test: Listing, protocol: Protocol, options: DataOptions
+) -> Dataset:
+    view, augment = protocol
+    splits = (
+        EncodedSplit(sources, numbers, torch.from_numpy(classes), view, options.workers)
+        for sources, numbers, classes in (train, test)
+    )
+    return Dataset(list(names), (3, view.size, view.size), augment, *splits)
+
+
+def required_folder(options: DataOptions, content: str) -> Path:
+    if options.folder is None:
+        raise DataError(f"give --data the folder that holds {content}")
+    if not options.folder.is_dir():
+        raise DataError(
+            f"{options.folder} is not a folder; give --data the one that holds {content}"
+        )
+    return options.folder
+
+
+def _checked(size: int) -> int:
+    if not MIN_SIZE <= size <= MAX_SIZE:
+        raise DataError(f"the image size must be from {MIN_SIZE} to {MAX_SIZE}, not {size}")
+    return size
