@@ -1,5 +1,6 @@
 """DyTox (Douillard et al., 2022), with its + and ++ settings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from tdmer.learners._optimizers import CosineAdamW
 from tdmer.models._classifier import Frozen, Outputs
 from tdmer.models._token_transformer import TokenOutputs, TokenTransformer
 
-RATE_PER_IMAGE = 5e-4 / 512  # the peak rate is this times the total batch size
+RATE_PER_IMAGE = 5e-4 / 512  # the default peak rate is this times the total batch size
 WEIGHT_DECAY = 1e-6
 DIVERGENCE_WEIGHT = 0.1
 
@@ -51,17 +52,20 @@ class DyTox(Learner):
         dytox_heads: int = 12,
         dytox_depth: int = 5,
         patch_size: int | None = None,
+        dytox_rate: float | None = None,
         batch_size: int = 256,
     ) -> None:
         if min(dytox_width, dytox_heads, dytox_depth) < 1:
             raise ValueError("dytox_width, dytox_heads and dytox_depth must be at least 1")
         if dytox_width % dytox_heads:
             raise ValueError(f"dytox_heads, {dytox_heads}, must divide dytox_width, {dytox_width}")
+        if dytox_rate is not None and not 0 < dytox_rate < math.inf:
+            raise ValueError(f"dytox_rate must be positive and finite, not {dytox_rate}")
         if patch_size is None:
             patch_size = default_patch_size(min(setup.image_shape[1:]))
         self.dimensions = (patch_size, dytox_width, dytox_heads, dytox_depth)
         super().__init__(setup)
-        self.peak_rate = RATE_PER_IMAGE * batch_size
+        self.peak_rate = dytox_rate or RATE_PER_IMAGE * batch_size
 
     def build_model(self, setup: Setup) -> TokenTransformer:
         return TokenTransformer(setup.image_shape, *self.dimensions)

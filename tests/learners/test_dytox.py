@@ -79,9 +79,11 @@ def test_where_each_variant_differs(name, mixes, sharp):
     assert [(s.pool, s.repeats) for s in stages] == [("mixed", 3), ("mixed", 3), ("memory", 1)]
 
 
-@pytest.mark.parametrize(("batch_size", "peak"), [(256, 2.5e-4), (512, 5e-4)])
-def test_rates(batch_size, peak):
-    train, balance = (stage.schedule for stage in grown(batch_size=batch_size).stages(TASKS[1]))
+@pytest.mark.parametrize(
+    ("options", "peak"), [({}, 2.5e-4), ({"batch_size": 512}, 5e-4), ({"dytox_rate": 4e-4}, 4e-4)]
+)
+def test_rates(options, peak):
+    train, balance = (stage.schedule for stage in grown(**options).stages(TASKS[1]))
     rates = {0: 1e-6, 4: 0.2e-6 + 0.8 * peak, 5: peak, 250: (peak + 1e-5) / 2, 499: 1e-5}
     assert {epoch: train.learning_rate(epoch) for epoch in rates} == approx(rates, rel=1e-3)
     assert [balance.learning_rate(e) for e in range(balance.epochs)] == approx([peak / 10] * 20)
@@ -96,7 +98,13 @@ def test_the_default_patch_suits_the_image(side, patches):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("patch_size", 5), ("patch_size", 0), ("dytox_heads", 7), ("dytox_depth", 0)],
+    [
+        ("patch_size", 5),
+        ("patch_size", 0),
+        ("dytox_heads", 7),
+        ("dytox_depth", 0),
+        ("dytox_rate", 0),
+    ],
 )
 def test_bad_options_are_refused_by_name(option, value):
     with pytest.raises(ValueError, match=option):
