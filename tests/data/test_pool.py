@@ -3,6 +3,7 @@ import torch
 
 import tdmer
 from tdmer.data._images import ResidentImages
+from tdmer.data._policies import POLICIES
 from tdmer.data._pool import Pool
 
 PLAIN = tdmer.Augment()
@@ -70,3 +71,38 @@ def test_an_epoch_does_not_depend_on_the_epochs_before_it():
 def test_each_step_gets_its_own_augmentation():
     images, _, _ = epoch(Pool(noise(1, 0), None, tdmer.Augment(pad=2, brightness=0.5)), 24)
     assert len(images.unique(dim=0)) > 16
+
+
+def test_repeats_follow_each_other_with_their_own_augmentation():
+    pool = Pool(noise(10, 0), None, tdmer.Augment(brightness=0.5))
+    batches = pool.epoch(11, 4, torch.Generator().manual_seed(0), repeats=3)
+    images, labels, _ = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    assert labels.unique_consecutive(return_counts=True)[1].tolist() == [3, 3, 3, 2]
+    assert len(images.unique(dim=0)) == 11
+
+
+def test_the_memory_alone():
+    memory = tdmer.ReplayMemory(4 * 192, tdmer.Raw())
+    noise(4, 0).add_to(memory, None)
+    images, labels, _ = epoch(Pool(None, memory, PLAIN), 4)
+    assert torch.equal(to_bytes(images)[labels.argsort()], noise(4, 0).images)
+
+
+@pytest.mark.parametrize("policy", [name for name in POLICIES if name != "none"])
+def test_a_policy_varies_by_image_and_comes_before_normalising(policy):
+    new = noise(1, 0)
+    plain, normalised = (
+        epoch(Pool(new, None, augment, policy=policy), 40)[0]
+        for augment in (PLAIN, tdmer.Augment(mean=[0.5], std=[0.25]))
+    )
+    assert len(plain.unique(dim=0)) > 10
+    assert normalised.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(normalised, (plain - 0.5) / 0.25)
+
+
+def test_cutout_blackens_a_square_of_half_the_side():
+    white = ResidentImages(torch.full((1, 3, 32, 32), 255).byte(), torch.tensor([0]))
+    black = to_bytes(epoch(Pool(white, None, PLAIN, policy="cutout"), 100)[0]) == 0
+    heights, widths = black[:, 0].any(2).sum(1), black[:, 0].any(1).sum(1)
+    assert torch.equal(black.sum((1, 2, 3)), 3 * heights * widths)
+    assert (heights.min(), heights.max(), widths.min(), widths.max()) == (8, 16, 8, 16)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision import transforms
+
+from tdmer.data import _decode
+from tdmer.data._dataset import DataError
+from tdmer.data._decode import Source, View, centre_view, decode
+from tests.data.pictures import encode, flat, noise
+
+
+def palette(**options):
+    image = Image.new("P", (8, 8), 1)
+    image.putpalette([0, 0, 0, 10, 120, 230])
+    return encode(image, **options)
+
+
+def plain(mode, colour, format="PNG"):
+    return encode(Image.new(mode, (8, 8), colour), format)
+
+
+def sixteen_bit(format, dtype="<u2"):
+    return encode(Image.fromarray(np.full((8, 8), 100 * 257, dtype)), format)
+
+
+MODES = {
+    "grey": (flat(77), (77, 77, 77)),
+    "one bit": (plain("1", 1), (255, 255, 255)),
+    "palette": (palette(), (10, 120, 230)),
+    "gif": (palette(format="GIF"), (10, 120, 230)),
+    "transparent palette": (palette(transparency=1), (255, 255, 255)),
+    "cmyk jpeg": (plain("CMYK", (255, 0, 55, 0), "JPEG"), (0, 255, 200)),
+    "opaque": (plain("RGBA", (1, 2, 3, 255)), (1, 2, 3)),
+    "translucent": (plain("RGBA", (0, 100, 255, 51)), (204, 224, 255)),
+    "grey with alpha": (plain("LA", (0, 51)), (204, 204, 204)),
+    "16-bit png": (sixteen_bit("PNG"), (100, 100, 100)),
+    "16-bit pgm": (sixteen_bit("PPM"), (100, 100, 100)),
+    "big-endian tiff": (sixteen_bit("TIFF", ">u2"), (100, 100, 100)),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_gives_its_true_colour(mode):
+    content, colour = MODES[mode]
+    assert decode(Source("x", content)).getcolors() == [(64, colour)]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, -1), (8, 1)])
+def test_exif_rotation_is_applied_once(format, orientation, turns):
+    image, exif = noise(0, (12, 8)), Image.Exif()
+    exif[0x0112] = orientation
+    stored = decode(Source("x", encode(image, format)))
+    upright = decode(Source("x", encode(image, format, exif=exif)))
+    assert np.array_equal(upright, np.rot90(stored, turns))
+
+
+def test_broken_exif_data_is_ignored():
+    image = noise(0, (12, 8))
+    assert np.array_equal(decode(Source("x", encode(image, exif=b"Exif\0\0rubbish!"))), image)
+
+
+@pytest.mark.parametrize("size", [(50, 37), (37, 91), (16, 16), (5, 9)])
+def test_the_test_view_is_torchvisions(size):
+    image = noise(0, size)
+    expected = transforms.CenterCrop(14)(transforms.Resize(16)(image))
+    view = centre_view(Source("x", encode(image)), View(14, 16))
+    assert np.abs(np.asarray(view, int) - np.asarray(expected)).max() <= 1
+
+
+def test_float_pixels_are_refused():
+    with pytest.raises(DataError, match="not 8-bit or 16-bit"):
+        decode(Source("x", plain("F", 0.5, "TIFF")))
+
+
+def test_the_size_limit(monkeypatch):
+    monkeypatch.setattr(_decode, "MAX_PIXELS", 64)
+    decode(Source("x", flat(0)))
+    with pytest.raises(DataError, match="x is past the size limit of 64 pixels"):
+        decode(Source("x", flat(0, (13, 5))))
