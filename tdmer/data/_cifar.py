@@ -37,8 +37,8 @@ class Variant(NamedTuple):
 CIFAR_100 = Variant(
     100, "cifar-100-python", "fine_label", (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 )
-CIFAR_10 = Variant(
-    10, "cifar-10-batches-py", "label", (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
+CIFAR_10 = Variant(  # PyCIL's constants
+    10, "cifar-10-batches-py", "label", (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 from tdmer.experiment._checkpoint import Checkpoint
@@ -55,6 +56,8 @@ def _plan_again(
     # Settings that are known without the data come first: the data may not fit the others.
     given = {name: x for name, x in settings.config().items() if x is not None and name != "device"}
     _refuse_changes(settings, given, earlier)
+    # A folder's usual image size comes from a sample of its files, which may since have gone.
+    settings = replace(settings, image_size=earlier.get("image_size"))
     if checkpoint is None:
         plan = make_plan(settings, team)
     else:

@@ -71,6 +71,7 @@ PRESETS: dict[str, Values] = {
 # Where a learner's published runs differ from the rest of a preset.
 LEARNER_CHANGES: dict[tuple[str, str], Values] = {
     ("imagenet100-b50-inc10", "memo"): {"stem": "7x7"},
+    **{(name, "podnet"): {"batch_size": 64} for name in PRESETS if name.startswith("imagenet100")},
     **{
         (f"cifar100-b50-inc{increment}", learner): {"memory": None, "memory_per_class": 20}
         for increment in (10, 5, 2)

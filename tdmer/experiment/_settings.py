@@ -135,6 +135,9 @@ class Settings:
     dytox_width: int = _setting(384, "Learner", "DyTox: width of a token", within=(1, 16_384))
     dytox_heads: int = _setting(12, "Learner", "DyTox: attention heads", within=(1, 256))
     dytox_depth: int = _setting(5, "Learner", "DyTox: shared blocks", within=(1, 256))
+    dytox_rate: float | None = _setting(
+        None, "Learner", "DyTox: peak learning rate; by batch size", within=(1e-9, 10)
+    )
     patch_size: int | None = _setting(
         None, "Learner", "DyTox: side of a patch; by image size", within=_at_least(1)
     )

@@ -15,13 +15,13 @@ class MixedBatch(NamedTuple):
     images: Tensor
     labels: Tensor
     kinds: Tensor
-    share: float
+    share: Tensor  # a scalar on the CPU, which mixes with tensors of any device
 
 
 def mixup(batch: Batch, concentration: float) -> MixedBatch:
     """Blend the batch with itself in reverse order, by one draw from a symmetric beta."""
-    share = torch.distributions.Beta(concentration, concentration).sample().item()  # on the CPU
-    images = torch.lerp(batch.images.flip(0), batch.images, share)
+    share = torch.distributions.Beta(concentration, concentration, validate_args=False).sample()
+    images = _blend(batch.images, share)
     return MixedBatch(images, batch.labels, batch.kinds, share)
 
 
@@ -29,5 +29,10 @@ def soft_targets(batch: Batch, classes: int, dtype: torch.dtype) -> Tensor:
     """How much of each image belongs to each class."""
     onehot = F.one_hot(batch.labels, classes).to(dtype)
     if isinstance(batch, MixedBatch):
-        return torch.lerp(onehot.flip(0), onehot, batch.share)
+        return _blend(onehot, batch.share)
     return onehot
+
+
+def _blend(rows: Tensor, share: Tensor) -> Tensor:
+    partners = rows.flip(0)
+    return partners + share * (rows - partners)

@@ -40,7 +40,7 @@ def test_run_prints_and_writes_its_results(tdmer):
         f"run run.toml {SHORT} --lambda2 1 --no-equal-updates --memory 12KiB --out [red]:cat:"
     )
     assert status == 0
-    assert "Wrote [red]:cat:/results.json" in output
+    assert "are in [red]:cat:/results.json" in output
     results = read("[red]:cat:/results.json")
     for text in ("Task 2/2", " left", f"{results['softmax']['avg']:.2f}", "12,288 of 12,288"):
         assert text in output
@@ -49,7 +49,11 @@ def test_run_prints_and_writes_its_results(tdmer):
     assert results["softmax"]["curve"][0] == 100  # there is only one class to choose
     assert [(task["raw"], task["updates"]) for task in results["tasks"]] == [(4, 4), (4, 5)]
     config = results["config"]
-    assert set(config) == {setting.name for setting in fields(Settings)} - {"out"}
+    assert set(config) == {setting.name for setting in fields(Settings)} - {
+        "out",
+        "workers",
+        "checkpoint_every",
+    }
     expected = {"seed": 5, "lambda1": 2, "lambda2": 1, "equal_updates": False, "image_size": 32}
     assert {name: config[name] for name in expected} == expected
 
@@ -62,7 +66,18 @@ def test_results_are_replaced_only_on_request(tdmer):
     assert (status, path.read_text()) == (2, "precious")
     assert "--overwrite" in errors
     assert tdmer(f"run {SHORT} --overwrite")[0] == 0
-    assert read(path)["format"] == 1
+    written = path.read_bytes()
+    status, output, _ = tdmer(f"run {SHORT}")
+    assert (status, path.read_bytes()) == (0, written)
+    assert f"{read(path)['softmax']['avg']:.2f}" in output
+    assert "Task" not in output
+
+
+def test_the_list_gives_each_preset_with_its_published_figures(tdmer):
+    status, output, _ = tdmer("run --list")
+    assert status == 0
+    assert all(name in output for name in PRESETS)
+    assert "67.22 / 51.98" in output
 
 
 @pytest.mark.parametrize(
@@ -112,7 +127,7 @@ def test_the_demo_compares_at_equal_bytes_and_updates(tdmer, monkeypatch):
 
 def test_the_demo_leaves_other_results_alone(tdmer):
     Path("runs/cp").mkdir(parents=True)
-    Path("runs/cp/results.json").write_text('{"config": {"dataset": "cifar100"}}')
+    Path("runs/cp/results.json").write_text('{"format": 1, "config": {"dataset": "cifar100"}}')
     status, _, errors = tdmer("demo --out runs")
     assert status == 2
     assert "already exists" in errors
@@ -131,9 +146,9 @@ def test_ctrl_c_writes_no_results(tdmer, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tdmer.experiment._loop.train_step", interrupt)
+    monkeypatch.setattr("tdmer.experiment._loop.StageTrainer.step", interrupt)
     assert tdmer(f"run {SHORT} --out stopped")[0] == 130
-    assert list(Path("stopped").iterdir()) == []
+    assert list(Path("stopped").glob("[!.]*")) == []
 
 
 def test_help_prints_in_an_ascii_locale(tdmer, monkeypatch):

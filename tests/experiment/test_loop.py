@@ -3,12 +3,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tdmer import Augment
-from tdmer.data._dataset import LabelledImages
+from tdmer.data._images import ResidentImages
 from tdmer.data._pool import Batch, Pool
 from tdmer.experiment._errors import DivergenceError
-from tdmer.experiment._loop import train_stage, train_step
+from tdmer.experiment._loop import StageTrainer
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._settings import Settings
+from tdmer.experiment._team import Team
 from tdmer.learners._base import Stage, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.learners._schedule import SteppedSGD
@@ -30,56 +31,57 @@ class FixedPool:
         self.kinds = torch.tensor(kinds)
         self.draws = []
 
-    def epoch(self, length, batch_size, generator):
+    def epoch(self, length, batch_size, generator, shard, repeats):
         self.draws += [torch.rand((), generator=generator).item(), torch.rand(()).item()]
         yield Batch(self.kinds, self.kinds, self.kinds)
 
 
 def train(network, pool, schedule, task=0, **settings):
     stage = Stage("train", network, network.parameters, lambda outputs, _: outputs, schedule)
-    cpu = torch.device("cpu")
-    return train_stage(Task(task, 0, ()), stage, pool, 1, Settings(**settings), cpu, Monitor())
+    settings = Settings(batch_size=128, **settings)
+    trainer = StageTrainer(Task(task, 0, ()), stage, settings, torch.device("cpu"), Team())
+    epochs = range(trainer.epochs)
+    return sum(trainer.train_epoch(epoch, pool, len(pool.kinds), Monitor()) for epoch in epochs)
 
 
 def test_lambdas_weight_raw_and_coded_exemplars():
     network = Slope()
-    train(network, FixedPool([0, 1, 2, 2]), SteppedSGD(1, (), 0), lambda1=3, lambda2=0.5)
+    train(network, FixedPool([0, 1, 2, 2]), SteppedSGD(1, 0), lambda1=3, lambda2=0.5)
     assert network.value.item() == pytest.approx(-0.1 * (1 + 3 + 0.5 + 0.5) / 4)
 
 
 def test_the_rate_follows_the_scaled_schedule_and_momentum_carries_over():
     network = Slope()
-    assert train(network, FixedPool([0]), SteppedSGD(30, (20,), 0), epoch_scale=0.1) == 3
+    assert train(network, FixedPool([0]), SteppedSGD(30, 0, (20,)), epoch_scale=0.1) == 3
     assert network.value.item() == pytest.approx(-(0.1 * 1 + 0.1 * 1.9 + 0.01 * 2.71))
 
 
 def test_every_seed_task_and_epoch_has_its_own_random_numbers():
     pool = FixedPool([0])
     for seed, task in [(1, 0), (1, 1), (2, 0), (1, 0)]:
-        train(Slope(), pool, SteppedSGD(2, (), 0), task, seed=seed)
+        train(Slope(), pool, SteppedSGD(2, 0), task, seed=seed)
     assert len(set(pool.draws[:12])) == 12
     assert pool.draws[12:] == pool.draws[:4]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run():
     with pytest.raises(DivergenceError, match="nan in task 3, epoch 1"):
-        train(Slope(float("nan")), FixedPool([0]), SteppedSGD(5, (), 0), task=2)
+        train(Slope(float("nan")), FixedPool([0]), SteppedSGD(5, 0), task=2)
 
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_step_keeps_to_its_device_and_never_reads_from_it(plan, name):
     """Fake tensors refuse to mix devices and have no values to give, which stands in for a GPU."""
     plan = plan(learner=name)
-    learner = plan.new_learner().to("meta")
+    learner = plan.new_learner()
     for task in plan.tasks[:2]:
         learner.grow(task)
-    (stage,) = learner.stages(plan.tasks[1])
-    optimizer = stage.schedule.optimizer(stage.parameters())
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        images = torch.empty(6, 3, 8, 8, dtype=torch.uint8, device="meta")
-        new = LabelledImages(images, torch.empty(6, dtype=torch.int64, device="meta"))
-        weights = torch.ones(3, device="meta")
-        pool = Pool(new, None, Augment(pad=1, flip=True, brightness=0.1))
-        batches = pool.epoch(6, 4, torch.Generator())
-        losses = [train_step(stage, optimizer, batch, weights) for batch in batches]
-    assert [loss.device.type for loss in losses] == ["meta", "meta"]
+    learner.to("meta")
+    for stage in learner.stages(plan.tasks[1]) or learner.stages(plan.tasks[0]):
+        trainer = StageTrainer(plan.tasks[1], stage, plan.settings, torch.device("meta"), Team())
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            images = torch.empty(6, 3, 8, 8, dtype=torch.uint8, device="meta")
+            new = ResidentImages(images, torch.empty(6, dtype=torch.int64, device="meta"))
+            pool = Pool(new, None, Augment(pad=1, flip=True, brightness=0.1))
+            losses = [trainer.step(batch, 3) for batch in pool.epoch(6, 3, torch.Generator())]
+        assert [loss.device.type for loss in losses] == ["meta", "meta"]

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-import tdmer
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._run import Run
 from tdmer.learners._registry import LEARNERS
@@ -91,17 +90,28 @@ def test_the_seed_alone_decides_a_run_and_global_state_is_untouched(plan):
     assert not torch.equal(runs[0].learner.model.head.weight, runs[2].learner.model.head.weight)
 
 
-def test_the_learner_and_the_memory_are_all_the_state_between_tasks(plan, tmp_path):
-    original, rebuilt = Run(plan()), Run(plan())
-    for task in original.plan.tasks[:2]:
-        original.learn_next_task()
-        rebuilt.grow(task)
-    rebuilt.learner.load_state_dict(original.learner.state_dict())
-    original.memory.save(tmp_path / "memory.tdmer")
-    rebuilt.memory = tdmer.load(tmp_path / "memory.tdmer")
-    rebuilt.finished = list(original.finished)
-    assert original.complete()["nme"] == rebuilt.complete()["nme"]
-    assert_same_weights(original, rebuilt)
+def test_joint_training_sees_all_classes_so_far(plan):
+    assert column(Run(plan(learner="joint")).complete(), "updates") == [2 * 5, 2 * 10, 2 * 15]
+
+
+def test_acil_reports_its_matrix_and_foster_its_student(plan):
+    assert column(Run(plan(learner="acil")).complete(), "statistics_bytes") == [8 * 32 * 32] * 3
+    results = Run(plan(learner="foster", classes=4)).complete()
+    assert results["student"]["curve"][0] == results["softmax"]["curve"][0]
+    first, second = column(results, "parameters")
+    assert second == 2 * (first - 2 * 65) + 4 * 129  # two backbones under one head
+
+
+@pytest.mark.parametrize("order", ["c, a,b", [2, 0, 1], "2,0,1", ["c", "a", "b"], "[2, 0, 1]"])
+def test_the_class_order_may_be_a_list(plan, order):
+    assert plan(class_order=order).class_order == [2, 0, 1]
+
+
+def test_the_class_order_has_its_own_seed(plan):
+    assert (
+        plan(class_order="7", seed=3).class_order
+        == np.random.RandomState(7).permutation(6).tolist()
+    )
 
 
 def test_a_memory_stage_sees_the_exemplars_of_all_classes(plan, monkeypatch):

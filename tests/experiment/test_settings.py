@@ -4,6 +4,8 @@ from tdmer.experiment._budget import parse_size
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._layers import load_settings
 from tdmer.experiment._presets import PRESETS
+from tdmer.experiment._published import PUBLISHED
+from tdmer.learners._registry import LEARNERS
 
 
 @pytest.fixture
@@ -70,6 +72,20 @@ def test_presets_are_valid(name):
     assert load_settings(name).backbone == PRESETS[name]["backbone"]
 
 
+def test_a_preset_follows_the_learner():
+    assert load_settings("quick", flags={"learner": "dytox++"}).backbone is None
+    stems = [
+        load_settings("imagenet100-b50-inc10", flags={"learner": x}).stem for x in ("der", "memo")
+    ]
+    assert stems == ["3x3-pool", "7x7"]
+    assert load_settings("cifar100-b50-inc5", flags={"learner": "lucir"}).memory_per_class == 20
+
+
+def test_published_figures_belong_to_presets_and_learners():
+    assert PUBLISHED.keys() == PRESETS.keys() - {"quick", "demo"}
+    assert {row.learner for rows in PUBLISHED.values() for row in rows} <= LEARNERS.keys()
+
+
 @pytest.mark.parametrize(
     ("size", "nbytes"),
     [(2000, 6_144_000), ("2000", 6_144_000), ("6MiB", 6_291_456), ("4.1 mb", 4_100_000), ("9B", 9)],
@@ -92,7 +108,12 @@ def test_unclear_sizes_are_refused(size):
         ({"classes": 7}, "only 6"),
         ({"classes": 4, "base": 5}, "only 4"),
         ({"image_size": 32}, "only at 8"),
-        ({"backbone": "resnet18"}, "unknown backbone"),
+        ({"backbone": "resnet19"}, "unknown backbone"),
+        ({"stem": "7x7"}, "setting of resnet18"),
+        ({"learner": "dytox", "backbone": "resnet8"}, "builds its own"),
+        ({"class_order": "a,b,a"}, "'a' 2 times"),
+        ({"class_order": "a,bb"}, "did you mean 'b'"),
+        ({"class_order": [0, 6]}, "from 0 to 5"),
         ({"device": "gpu"}, "unknown device"),
         ({"device": "cuda:99"}, "no device 'cuda:99'"),
     ],

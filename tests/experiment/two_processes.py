@@ -1,0 +1,53 @@
+"""What each of two processes does for test_team.py: python -m ... FOLDER, under torchrun."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import torch
+
+from tdmer.data._registry import DATASETS
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._plan import make_plan
+from tdmer.experiment._run import Run
+from tdmer.experiment._team import join_team
+from tdmer.learners._registry import LEARNERS
+from tests.experiment.tiny import Stop, StopAtEpoch, colour_patches, run_in, tiny_settings
+
+# Epochs of 88 and of 168 images. In 29s, the first ends with 1, so that one process has none.
+SYNCED = {"sync_bn": True, "batch_size": 29, "classes": 4, "epoch_scale": 0.005}
+ANY_LEARNER = SYNCED | {"sync_bn": False, "epoch_scale": 0.002}
+
+
+def state_of(run):
+    results = run.complete()
+    for task in results["tasks"]:
+        del task["seconds"]
+    memory = run.memory._to_record().tensors if run.memory else {}
+    return results, run.learner.state_dict() | memory
+
+
+def main(folder):
+    DATASETS["patches"] = colour_patches
+    with join_team(torch.device("cpu")) as team:
+        runs = {"synced": SYNCED} | {name: ANY_LEARNER | {"learner": name} for name in LEARNERS}
+        states = {
+            name: state_of(Run(make_plan(tiny_settings(**settings), team), team=team))
+            for name, settings in runs.items()
+        }
+
+        # Each process has its own folder, as machines without a shared disk do.
+        own = folder / f"machine{team.rank}"
+        run_in(own / "unbroken", team=team)
+        with contextlib.suppress(Stop):
+            run_in(own / "broken", StopAtEpoch(4), team, checkpoint_every=0)
+        try:
+            run_in(own / "broken", team=team, seed=2)
+        except SettingsError as error:
+            states["refusal"] = str(error)
+        run_in(own / "broken", team=team)
+        torch.save(states, folder / f"rank{team.rank}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
