@@ -15,6 +15,7 @@ from tdmer.data._dataset import Dataset, LabelledImages, Split, find_classes, re
 from tdmer.data._decode import Source
 from tdmer.data._encoded import GROUP, EncodedSplit
 from tdmer.data._workers import Job, in_workers, render
+from tdmer.ops._layout import ImageShape, image_shape
 
 MAX_RESIDENT_BYTES = 2 << 30
 MAX_GPU_SHARE = 0.25
@@ -38,6 +39,7 @@ WHOLE = Shard()
 
 class TaskImages(ABC):
     labels: Tensor  # int64, on the device
+    shape: ImageShape
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,7 +55,7 @@ class TaskImages(ABC):
 
 class ResidentImages(TaskImages):
     def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.images, self.labels = images, labels
+        self.images, self.labels, self.shape = images, labels, image_shape(images)
 
     def batches(self, batch_size: int, shard: Shard = WHOLE) -> Iterator[LabelledImages]:
         part = shard.of(0, len(self))

@@ -12,8 +12,9 @@ from tdmer.data._images import Shard, TaskImages
 from tdmer.experiment._team import Team
 from tdmer.learners._base import Learner, Task
 from tdmer.ops._batch import prepare
+from tdmer.ops._layout import KIND_RAW
 
-BATCH_SIZE = 256
+_MOST_IMAGES, _MOST_PIXELS = 256, 1 << 22  # in a batch
 MAX_CONFUSION_CLASSES = 2000  # the matrix grows with the square
 
 
@@ -80,10 +81,14 @@ class NearestMean:
         return (features @ self._prototypes.T).masked_fill(self._absent, -torch.inf)
 
 
+def _batch_size(shape: Sequence[int]) -> int:
+    return min(_MOST_IMAGES, max(1, _MOST_PIXELS // (shape[-2] * shape[-1])))
+
+
 def normalised(
     images: TaskImages, transform: Augment, shard: Shard
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    for pixels, labels in images.batches(BATCH_SIZE, shard):
+    for pixels, labels in images.batches(_batch_size(images.shape), shard):
         yield prepare(pixels, augment=transform), labels
 
 
@@ -102,11 +107,12 @@ def evaluate(
     tasks: Sequence[Task],
     transform: Augment,
     team: Team,
+    nme_raw_only: bool = False,
 ) -> dict[str, Accuracy]:
     """Score each classifier that the learner has. Each test image goes to one process."""
     learner.eval()
     classes, others = tasks[-1].seen_classes, learner.other_networks()
-    means = _fit_nearest_mean(learner, memory, transform, classes) if memory else None
+    means = _fit_nearest_mean(learner, memory, transform, classes, nme_raw_only) if memory else None
     names = ["softmax", *(["nme"] if means else []), *others]
     tallies = {name: Tally(classes, tests[-1].labels.device) for name in names}
     for test in tests:
@@ -121,12 +127,16 @@ def evaluate(
 
 
 def _fit_nearest_mean(
-    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int
-) -> NearestMean:
-    """From all exemplars, raw and decoded."""
+    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int, raw_only: bool
+) -> NearestMean | None:
     features, labels = [], []
-    for index in torch.arange(len(memory), device=memory.device).split(BATCH_SIZE):
-        images, batch_labels, _ = memory.batch(index, augment=transform, dtype=torch.float32)
-        features.append(network(images).features)
-        labels.append(batch_labels)
+    assert memory.image_shape is not None
+    positions = torch.arange(len(memory), device=memory.device)
+    for index in positions.split(_batch_size(memory.image_shape)):
+        images, batch_labels, kinds = memory.batch(index, augment=transform, dtype=torch.float32)
+        used = kinds == KIND_RAW if raw_only else slice(None)
+        features.append(network(images).features[used])
+        labels.append(batch_labels[used])
+    if not any(map(len, labels)):
+        return None
     return NearestMean(torch.cat(features), torch.cat(labels), classes)

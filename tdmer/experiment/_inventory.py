@@ -44,6 +44,14 @@ def find_class_order(order: int | Sequence[int | str], names: Sequence[str]) -> 
     return classes
 
 
+def count_images(dataset: Dataset, order: Sequence[int]) -> list[list[int]]:
+    """The training images of each label, and the test images."""
+    return [
+        torch.bincount(split.classes, minlength=len(dataset.class_names))[list(order)].tolist()
+        for split in (dataset.train, dataset.test)
+    ]
+
+
 def take_inventory(
     dataset: Dataset,
     order: Sequence[int],
@@ -52,10 +60,7 @@ def take_inventory(
     first_needed: int,
 ) -> Inventory:
     """Labels from `first_needed` on must have images: on resuming, as many as `earlier`."""
-    train_sizes, test_sizes = (
-        torch.bincount(split.classes, minlength=len(dataset.class_names))[list(order)].tolist()
-        for split in (dataset.train, dataset.test)
-    )
+    train_sizes, test_sizes = count_images(dataset, order)
     for label in range(first_needed, len(order)):
         name, size = dataset.class_names[order[label]], train_sizes[label]
         if earlier and size != earlier.class_sizes[label]:

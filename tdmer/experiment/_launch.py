@@ -1,15 +1,16 @@
 """From settings to results: start a run, resume it, or find that it has finished."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
+from tdmer.data._dataset import DataError
 from tdmer.experiment._checkpoint import Checkpoint
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._folder import START_AGAIN, RunFolder
 from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._plan import Plan, make_plan
+from tdmer.experiment._plan import Plan, make_plan, resolve
 from tdmer.experiment._results import Results
 from tdmer.experiment._run import Run
 from tdmer.experiment._settings import Settings
@@ -28,58 +29,62 @@ def launch(settings: Settings, team: Team, watch: Watch, overwrite: bool = False
     try:
         if overwrite:
             team.from_leader(folder.clear)
-        checkpoint = team.from_leader(folder.read_checkpoint)
-        results = team.from_leader(folder.read_results)
-        if plan is None or checkpoint or results:
-            plan = _plan_again(settings, team, checkpoint, results)
-        if results is None:
-            with watch(plan) as monitor:
-                run = Run(plan, monitor, team, folder.write_checkpoint)
-                if checkpoint:
-                    run.restore(checkpoint)
-                    checkpoint = None  # its tensors are as large as the model
-                finished = run.complete()
-            team.from_leader(lambda: folder.write_results(finished))
-            return finished
+        if earlier := team.from_leader(folder.read_results):
+            _check_finished(settings, team, folder, earlier["config"])
+            return earlier
+        if checkpoint := team.from_leader(folder.read_checkpoint):
+            plan = _plan_resumed(settings, team, checkpoint)
+        plan = plan or make_plan(settings, team)
+        with watch(plan) as monitor:
+            run = Run(plan, monitor, team, folder.write_checkpoint)
+            if checkpoint:
+                run.restore(checkpoint)
+            del checkpoint  # its tensors are as large as the model
+            results = run.complete()
+        team.from_leader(lambda: folder.write_results(results))
         return results
     finally:
         folder.release()
 
 
-def _plan_again(
-    settings: Settings, team: Team, checkpoint: Checkpoint | None, results: Results | None
-) -> Plan:
-    """The plan for a folder that may hold a run, which must then be this one."""
-    earlier = checkpoint.config if checkpoint else results["config"] if results else None
-    if earlier is None:
-        return make_plan(settings, team)
-    # Settings that are known without the data come first: the data may not fit the others.
+def _check_finished(
+    settings: Settings, team: Team, folder: RunFolder, earlier: Mapping[str, Any]
+) -> None:
+    """The results stand without the checkpoint, the data or the device that gave them."""
+    settings = _continuing(replace(settings, device="cpu"), earlier)
+    checkpoint = None
+    with suppress(SettingsError):
+        checkpoint = team.from_leader(folder.read_checkpoint)
+    with suppress(DataError):
+        resolved = resolve(settings, team, checkpoint.inventory if checkpoint else None).settings
+        _refuse_changes(settings, resolved.config(), {**earlier, "device": resolved.device})
+
+
+def _plan_resumed(settings: Settings, team: Team, checkpoint: Checkpoint) -> Plan:
+    settings = _continuing(settings, checkpoint.config)
+    _refuse_changes(settings, {"processes": team.size}, {"processes": checkpoint.processes})
+    resolved = resolve(settings, team, checkpoint.inventory)
+    _refuse_changes(settings, resolved.settings.config(), checkpoint.config)
+    return resolved.plan(checkpoint.finished[-1].classes if checkpoint.finished else 0)
+
+
+def _continuing(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
+    """Compares what is known without the data, which might not fit changed settings.
+
+    A folder's usual image size comes from a sample of files that may have gone, so it is kept.
+    """
     given = {name: x for name, x in settings.config().items() if x is not None and name != "device"}
     _refuse_changes(settings, given, earlier)
-    # A folder's usual image size comes from a sample of its files, which may since have gone.
-    settings = replace(settings, image_size=earlier.get("image_size"))
-    if checkpoint is None:
-        plan = make_plan(settings, team)
-    else:
-        if results is None:
-            _refuse_changes(settings, {"processes": team.size}, {"processes": checkpoint.processes})
-        classes_done = checkpoint.finished[-1].classes if checkpoint.finished else 0
-        plan = make_plan(
-            settings,
-            team,
-            checkpoint.inventory,
-            classes_done,
-            check=lambda resolved: _refuse_changes(settings, resolved.config(), earlier),
-        )
-    _refuse_changes(settings, plan.settings.config(), earlier)
-    return plan
+    return replace(settings, image_size=earlier.get("image_size"))
 
 
 def _refuse_changes(settings: Settings, now: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
+    """A setting that an earlier release lacked must have its default."""
+    before = {**Settings().config(), **earlier}
     changes = [
-        f"{name} was {earlier[name]!r} and is now {value!r}"
+        f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in now.items()
-        if earlier.get(name, value) != value
+        if before[name] != value
     ]
     if changes:
         raise SettingsError(

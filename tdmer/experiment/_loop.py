@@ -39,7 +39,8 @@ class StageTrainer:
         self.optimizer = self._schedule.optimizer(self._parameters)
 
         weights = torch.tensor([1.0, settings.lambda1, settings.lambda2], device=device)
-        objective = _Objective(stage, self._parameters, weights, settings.sync_bn and team.size > 1)
+        self._sync_bn = settings.sync_bn and team.size > 1
+        objective = _Objective(stage, self._parameters, weights, self._sync_bn)
         self._objective = DistributedDataParallel(objective) if team.size > 1 else objective
 
     def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
@@ -78,7 +79,7 @@ class StageTrainer:
     def step(self, batch: Batch, total: int) -> Tensor:
         """One update on the mean loss of `total` images; `batch` is this process's part."""
         divisor = total / self._team.size  # the processes' gradients are averaged
-        if len(batch.labels) == 1 and not self._settings.sync_bn:
+        if len(batch.labels) == 1 and not self._sync_bn:
             # BatchNorm refuses a single value. A second copy changes no mean and no gradient.
             batch, divisor = Batch(*(torch.cat([part, part]) for part in batch)), 2 * divisor
         mixed = batch if self._stage.mix is None else self._stage.mix(batch)

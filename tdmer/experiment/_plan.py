@@ -3,7 +3,6 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -13,12 +12,12 @@ import torch
 from tdmer import ReplayMemory
 from tdmer.codecs._base import Codec
 from tdmer.codecs._registry import CODECS
-from tdmer.data._dataset import DataOptions, Dataset
+from tdmer.data._dataset import DataError, DataOptions, Dataset
 from tdmer.data._registry import DATASETS, check_images
 from tdmer.data._splits import split_into_tasks
 from tdmer.experiment._budget import DEFAULT_IMAGES, Budget
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._inventory import Inventory, find_class_order, take_inventory
+from tdmer.experiment._inventory import Inventory, count_images, find_class_order, take_inventory
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._team import Team, local_rank
@@ -89,42 +88,53 @@ class Plan:
         return sum(min(size, per_class) for size in self.inventory.class_sizes[:classes])
 
 
-def make_plan(
-    settings: Settings,
-    team: Team | None = None,
-    earlier: Inventory | None = None,
-    classes_done: int = 0,
-    check: Callable[[Settings], None] | None = None,
-) -> Plan:
-    """Raises SettingsError or DataError for all that can be known to fail before training.
+@dataclass(frozen=True)
+class Resolved:
+    """Settings with all defaults filled in, and the data set as far as that needed it."""
 
-    A resumed run passes its `earlier` inventory, and a `check` of the resolved settings.
-    """
-    team, device = team or Team(), find_device(settings.device)
-    learner = LEARNERS[settings.learner]
-    try:
-        codec = _call_with_settings(CODECS[settings.codec], settings)
-    except ValueError as error:
-        raise SettingsError(str(error)) from error
-    Budget.of(settings, image_bytes=1)  # a misspelt size should not have to wait for a download
+    settings: Settings
+    team: Team
+    device: torch.device
+    options: DataOptions
+    dataset: Dataset
+    order: list[int]
+    earlier: Inventory | None  # of the run that is being resumed
+
+    def plan(self, classes_done: int = 0) -> Plan:
+        settings, order, device = self.settings, self.order, self.device
+        learner, image_bytes = LEARNERS[settings.learner], math.prod(self.dataset.image_shape)
+        codec = _make_codec(settings)
+        budget = Budget.of(settings, image_bytes) if learner.uses_memory else None
+        if budget is not None:
+            _check_budget(budget, len(order), self.dataset, codec, settings)
+        _make_learner(settings, self.dataset, device)  # before the slow check of the images
+
+        dataset, skipped = check_images(self.dataset, order, self.options)
+        if not self.team.agree_on([list(dataset.class_names), *count_images(dataset, order)]):
+            raise DataError("the machines' copies of the data differ; give each the same files")
+        first_needed = 0 if learner.keeps_all_data and classes_done < len(order) else classes_done
+        inventory = take_inventory(dataset, order, skipped, self.earlier, first_needed)
+        tasks = _make_tasks(settings, inventory, budget, image_bytes)
+        workers = self.options.workers
+        return Plan(settings, dataset, order, inventory, tasks, codec, budget, device, workers)
+
+
+def make_plan(settings: Settings, team: Team | None = None) -> Plan:
+    """Raises SettingsError or DataError for all that can be known to fail before training."""
+    return resolve(settings, team or Team(), None).plan()
+
+
+def resolve(settings: Settings, team: Team, earlier: Inventory | None) -> Resolved:
+    device = find_device(settings.device)
+    # These mistakes should not have to wait for a download.
+    _make_codec(settings)
+    Budget.of(settings, image_bytes=1)
 
     options = _data_options(settings, earlier)
     dataset = _open_dataset(settings, options, team)
     order = find_class_order(settings.class_order, dataset.class_names)
-    settings = _resolve(settings, dataset, len(order), device)
-    order = order[: settings.classes]
-    if check is not None:
-        check(settings)
-    budget = Budget.of(settings, math.prod(dataset.image_shape)) if learner.uses_memory else None
-    if budget is not None:
-        _check_budget(budget, len(order), dataset, codec, settings)
-    _make_learner(settings, dataset, device)  # before the slow check of the images
-
-    dataset, skipped = check_images(dataset, order, options)
-    needs_old = learner.keeps_all_data and classes_done < len(order)
-    inventory = take_inventory(dataset, order, skipped, earlier, 0 if needs_old else classes_done)
-    tasks = _make_tasks(settings, inventory, budget, math.prod(dataset.image_shape))
-    return Plan(settings, dataset, order, inventory, tasks, codec, budget, device, options.workers)
+    settings = _fill_defaults(settings, dataset, len(order), device)
+    return Resolved(settings, team, device, options, dataset, order[: settings.classes], earlier)
 
 
 def find_device(name: str) -> torch.device:
@@ -154,6 +164,13 @@ def _call_with_settings(factory: Any, settings: Settings, *arguments: Any) -> An
     """Each further parameter comes from the setting of the same name."""
     names = list(inspect.signature(factory).parameters)[len(arguments) :]
     return factory(*arguments, **{x: getattr(settings, x) for x in names if hasattr(settings, x)})
+
+
+def _make_codec(settings: Settings) -> Codec:
+    try:
+        return _call_with_settings(CODECS[settings.codec], settings)
+    except ValueError as error:
+        raise SettingsError(str(error)) from error
 
 
 def _make_learner(settings: Settings, dataset: Dataset, device: torch.device) -> Learner:
@@ -192,7 +209,7 @@ def _open_dataset(settings: Settings, options: DataOptions, team: Team) -> Datas
     return opened[0] if opened else DATASETS[settings.dataset](options)
 
 
-def _resolve(
+def _fill_defaults(
     settings: Settings, dataset: Dataset, available: int, device: torch.device
 ) -> Settings:
     learner, side = LEARNERS[settings.learner], dataset.image_shape[-1]

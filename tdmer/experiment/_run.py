@@ -179,8 +179,8 @@ class Run:
         seen, all_labels = plan.tasks[: task.index + 1], range(len(plan.class_order))
         for untested in seen[len(self._tests) :]:
             self._tests.append(self._open(plan.dataset.test, untested.labels, all_labels))
-        transform = plan.dataset.test_transform
-        accuracy = evaluate(self.learner, memory, self._tests, seen, transform, self.team)
+        transform, raw_only = plan.dataset.test_transform, plan.settings.nme_raw_only
+        accuracy = evaluate(self.learner, memory, self._tests, seen, transform, self.team, raw_only)
         return TaskResult(
             classes=task.seen_classes,
             raw=sum(raw for raw, _ in task.exemplars.values()),

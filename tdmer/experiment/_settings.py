@@ -122,6 +122,9 @@ class Settings:
     equal_updates: bool = _setting(
         False, "Training", "Draw only as many images an epoch as a raw memory would give"
     )
+    nme_raw_only: bool = _setting(
+        False, "Training", "Make the nearest-mean prototypes from raw exemplars alone"
+    )
     sync_bn: bool = _setting(False, "Training", "Take BatchNorm's statistics over all processes")
 
     nominal_counts: bool = _setting(

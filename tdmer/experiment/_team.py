@@ -48,6 +48,10 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
+    def agree_on(self, value: object) -> bool:
+        differs = value != self.from_leader(lambda: value)
+        return not self.sum(torch.tensor(int(differs)))
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
@@ -84,10 +88,8 @@ def join_team(device: torch.device) -> Iterator[Team]:
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=_PATIENCE)
-    try:
-        yield Team(dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    yield Team(dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()  # not after an error: it could wait for processes that never come
 
 
 def _launched_size() -> int:

@@ -106,6 +106,7 @@ class DyTox(Learner):
             classification,
             CosineAdamW(20, peak / 10, peak / 10, WEIGHT_DECAY),
             pool="memory",
+            mix=mix,
         )
         schedule = replace(schedule, sharpness_radius=self.sharpness_radius)
         return [replace(train, loss=partial(self.loss, task), schedule=schedule), balance]

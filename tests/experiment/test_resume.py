@@ -115,6 +115,13 @@ def test_a_run_goes_on_without_old_training_images(tmp_path, on_files, stream):
     assert_same_outcome(tmp_path / "unbroken", tmp_path / "broken")
 
 
+def test_finished_results_stand_without_the_data_and_the_checkpoint(tmp_path, on_files):
+    results = run_in(tmp_path / "run", classes=2, **on_files)
+    shutil.rmtree(tmp_path / "data")
+    (tmp_path / "run" / CHECKPOINT_FILE).write_bytes(b"cut")
+    assert run_in(tmp_path / "run", classes=2, **on_files) == results
+
+
 def test_old_classes_without_test_images_score_null(tmp_path, on_files):
     break_at(tmp_path / "run", 3, **on_files)
     for folder in tmp_path.glob("data/*/[fe]"):

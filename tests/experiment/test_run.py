@@ -90,6 +90,16 @@ def test_the_seed_alone_decides_a_run_and_global_state_is_untouched(plan):
     assert not torch.equal(runs[0].learner.model.head.weight, runs[2].learner.model.head.weight)
 
 
+def test_prototypes_from_raw_exemplars_alone(plan):
+    assert Run(plan(classes=2, raw_fraction=0)).complete()["nme"] is not None
+    assert Run(plan(classes=2, raw_fraction=0, nme_raw_only=True)).complete()["nme"] is None
+
+
+def test_a_last_batch_of_one_image_trains_on_a_map_of_one_pixel(plan):
+    run = Run(plan(classes=2, backbone="resnet18", stem="7x7", codec="raw", batch_size=79))
+    assert column(run.complete(), "updates") == [2 * 2]
+
+
 def test_joint_training_sees_all_classes_so_far(plan):
     assert column(Run(plan(learner="joint")).complete(), "updates") == [2 * 5, 2 * 10, 2 * 15]
 

@@ -63,6 +63,10 @@ def test_resuming_needs_only_the_leaders_disk(folder, ranks):
     assert all("seed was 1 and is now 2" in rank["refusal"] for rank in ranks)
 
 
+def test_every_process_learns_of_a_difference(ranks):
+    assert [rank["agreement"] for rank in ranks] == [(True, False)] * 2
+
+
 def test_the_command_prints_and_writes_once(tmp_path):
     flags = "--dataset folder --image-size 8 --increment 3 --backbone resnet8 --epoch-scale 0.005"
     more = "--rank 2 --memory 24 --device cpu --workers 0 --stream"

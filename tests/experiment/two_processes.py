@@ -46,6 +46,7 @@ def main(folder):
         except SettingsError as error:
             states["refusal"] = str(error)
         run_in(own / "broken", team=team)
+        states["agreement"] = team.agree_on("same"), team.agree_on(team.rank)
         torch.save(states, folder / f"rank{team.rank}.pt")
 
 

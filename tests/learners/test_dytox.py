@@ -62,7 +62,8 @@ def test_mixup_blends_images_and_targets_alike():
     batch = SimpleNamespace(images=torch.eye(4), labels=torch.arange(4), kinds=None)
     mixed = [mixup(batch, 0.8) for _ in range(1000)]
     torch.testing.assert_close(mixed[0].images, soft_targets(mixed[0], 4, torch.float32))
-    assert mixed[0].images[0].tolist() == approx([mixed[0].share, 0, 0, 1 - mixed[0].share])
+    share = float(mixed[0].share)
+    assert mixed[0].images[0].tolist() == approx([share, 0, 0, 1 - share])
     variance = tensor([each.share for each in mixed]).var().item()
     assert variance == approx(1 / (4 * (2 * 0.8 + 1)), abs=0.008)
 
@@ -75,7 +76,7 @@ def test_where_each_variant_differs(name, mixes, sharp):
     stages = [stage for task in TASKS for stage in grown(name).stages(task)]
     optimizers = [stage.schedule.scaled(0.5).optimizer(stage.parameters()) for stage in stages]
     assert [isinstance(o, SharpnessAwareAdamW) for o in optimizers] == [False, sharp, False]
-    assert [stage.mix is not None for stage in stages] == [mixes, mixes, False]
+    assert [stage.mix is not None for stage in stages] == [mixes] * 3
     assert [(s.pool, s.repeats) for s in stages] == [("mixed", 3), ("mixed", 3), ("memory", 1)]
 
 
