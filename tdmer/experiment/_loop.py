@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tdmer.data._pool import Batch, Pool
+from tdmer.experiment._batch_norm import OwnBatchNorm
 from tdmer.experiment._errors import DivergenceError
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
-from tdmer.experiment._sync_norm import SyncedBatchNorm
 from tdmer.experiment._team import Team
 from tdmer.learners._base import Stage, Task
 
@@ -39,8 +39,7 @@ class StageTrainer:
         self.optimizer = self._schedule.optimizer(self._parameters)
 
         weights = torch.tensor([1.0, settings.lambda1, settings.lambda2], device=device)
-        self._sync_bn = settings.sync_bn and team.size > 1
-        objective = _Objective(stage, self._parameters, weights, self._sync_bn)
+        objective = _Objective(stage, self._parameters, weights, settings.sync_bn and team.size > 1)
         self._objective = DistributedDataParallel(objective) if team.size > 1 else objective
 
     def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
@@ -79,9 +78,6 @@ class StageTrainer:
     def step(self, batch: Batch, total: int) -> Tensor:
         """One update on the mean loss of `total` images; `batch` is this process's part."""
         divisor = total / self._team.size  # the processes' gradients are averaged
-        if len(batch.labels) == 1 and not self._sync_bn:
-            # BatchNorm refuses a single value. A second copy changes no mean and no gradient.
-            batch, divisor = Batch(*(torch.cat([part, part]) for part in batch)), 2 * divisor
         mixed = batch if self._stage.mix is None else self._stage.mix(batch)
 
         def closure() -> Tensor:
@@ -109,7 +105,8 @@ class _Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         if len(batch.labels) == 0 and not self._sync_bn:
             return torch.stack([0 * parameter.sum() for parameter in self.trained]).sum()
-        with SyncedBatchNorm() if self._sync_bn else nullcontext():
+        needs_own = self._sync_bn or len(batch.labels) == 1
+        with OwnBatchNorm(self._sync_bn) if needs_own else nullcontext():
             outputs = self._stage.network(batch.images)
         losses = self._stage.loss(outputs, batch)
         return (losses * self._kind_weights[batch.kinds.long()]).sum()

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -5,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tdmer import Augment
 from tdmer.data._images import ResidentImages
 from tdmer.data._pool import Batch, Pool
+from tdmer.experiment._batch_norm import OwnBatchNorm
 from tdmer.experiment._errors import DivergenceError
 from tdmer.experiment._loop import StageTrainer
 from tdmer.experiment._monitor import Monitor
@@ -85,3 +88,15 @@ def test_a_step_keeps_to_its_device_and_never_reads_from_it(plan, name):
             pool = Pool(new, None, Augment(pad=1, flip=True, brightness=0.1))
             losses = [trainer.step(batch, 3) for batch in pool.epoch(6, 3, torch.Generator())]
         assert [loss.device.type for loss in losses] == ["meta", "meta"]
+
+
+def test_own_batch_norm_is_torchs():
+    images = torch.randn(3, 2, 4, 5, generator=torch.Generator().manual_seed(0))
+    outcomes = []
+    for context in (nullcontext(), OwnBatchNorm(across_processes=False)):
+        layer, x = torch.nn.BatchNorm2d(2), images.clone().requires_grad_()
+        with context:
+            y = layer(x)
+        y.pow(3).sum().backward()
+        outcomes.append([y, x.grad, layer.weight.grad, layer.bias.grad, *layer.buffers()])
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
-"""BatchNorm over all processes' images. torch's SyncBatchNorm runs only on GPUs."""
+"""BatchNorm where torch's will not do: across CPU processes, and over a single value."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 
-class SyncedBatchNorm(TorchFunctionMode):
+class OwnBatchNorm(TorchFunctionMode):
     """Replaces the function, not the modules, so it also reaches timm's own kinds of layer."""
+
+    def __init__(self, across_processes: bool) -> None:
+        super().__init__()
+        total = _SumOverProcesses.apply if across_processes else torch.clone
+        self._batch_norm = partial(_batch_norm, total)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
 
 class _SumOverProcesses(torch.autograd.Function):
@@ -32,6 +38,7 @@ class _SumOverProcesses(torch.autograd.Function):
 
 
 def _batch_norm(
+    total: Callable[..., Tensor],
     x: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -46,10 +53,10 @@ def _batch_norm(
     others = [0, *range(2, x.dim())]
     per_channel = [-1] + [1] * (x.dim() - 2)
     own_count = x.new_full((x.shape[1],), x.numel() // x.shape[1])
-    sums, count = _SumOverProcesses.apply(torch.stack([x.sum(others), own_count]))
+    sums, count = total(torch.stack([x.sum(others), own_count]))
     mean, count = sums / count, count.detach()
     centred = x - mean.view(per_channel)
-    variance = _SumOverProcesses.apply(centred.square().sum(others)) / count
+    variance = total(centred.square().sum(others)) / count
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.detach(), momentum)
         running_var.lerp_(variance.detach() * count / (count - 1).clamp_min(1), momentum)
