@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tdmer import Augment, ReplayMemory
 from tdmer.data._images import Shard, TaskImages
+from tdmer.experiment._ridge import RidgeHead
 from tdmer.experiment._team import Team
 from tdmer.learners._base import Learner, Task
 from tdmer.ops._batch import prepare
@@ -112,31 +113,35 @@ def evaluate(
     """Score each classifier that the learner has. Each test image goes to one process."""
     learner.eval()
     classes, others = tasks[-1].seen_classes, learner.other_networks()
-    means = _fit_nearest_mean(learner, memory, transform, classes, nme_raw_only) if memory else None
-    names = ["softmax", *(["nme"] if means else []), *others]
+    heads = _fit_heads(learner, memory, transform, classes, nme_raw_only) if memory else {}
+    names = ["softmax", *heads, *others]
     tallies = {name: Tally(classes, tests[-1].labels.device) for name in names}
     for test in tests:
         for images, labels in normalised(test, transform, team.shard):
             outputs = learner(images)
             tallies["softmax"].add(outputs.logits, labels)
-            if means:
-                tallies["nme"].add(means.scores(outputs.features), labels)
+            for name, head in heads.items():
+                tallies[name].add(head.scores(outputs.features), labels)
             for name, network in others.items():
                 tallies[name].add(network(images).logits, labels)
     return {name: tally.accuracy(tasks, team) for name, tally in tallies.items()}
 
 
-def _fit_nearest_mean(
-    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int, raw_only: bool
-) -> NearestMean | None:
-    features, labels = [], []
+def _fit_heads(
+    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
+) -> dict[str, NearestMean | RidgeHead]:
+    """The classifiers that come from the exemplars' features."""
     assert memory.image_shape is not None
+    parts = []
     positions = torch.arange(len(memory), device=memory.device)
     for index in positions.split(_batch_size(memory.image_shape)):
-        images, batch_labels, kinds = memory.batch(index, augment=transform, dtype=torch.float32)
-        used = kinds == KIND_RAW if raw_only else slice(None)
-        features.append(network(images).features[used])
-        labels.append(batch_labels[used])
-    if not any(map(len, labels)):
-        return None
-    return NearestMean(torch.cat(features), torch.cat(labels), classes)
+        images, labels, kinds = memory.batch(index, augment=transform, dtype=torch.float32)
+        parts.append((network(images).features, network(images.flip(3)).features, labels, kinds))
+    features, mirrored, labels, kinds = map(torch.cat, zip(*parts, strict=True))
+
+    heads: dict[str, NearestMean | RidgeHead] = {}
+    used = kinds == KIND_RAW if nme_raw_only else slice(None)
+    if len(labels[used]):
+        heads["nme"] = NearestMean(features[used], labels[used], classes)
+    heads["ridge"] = RidgeHead(torch.cat([features, mirrored]), labels.repeat(2), classes)
+    return heads
