@@ -62,7 +62,7 @@ def test_decode_with_bmm(measure, device, images, piece_bytes):
     batch, shape = fill(device, images), image_shape(images)
     if device.type == "cuda" and piece_bytes < PIECE_BYTES[-1]:
         pytest.skip("small pieces only add launches on a GPU")
-    codes = tdmer.compress(batch, tdmer.CP(rank_of(images)))._data
+    codes = tdmer.compress(batch, tdmer.CP(rank_of(images)))._packed.data
     step = max(1, piece_bytes // batch[0].nbytes)
 
     def decode():

@@ -82,7 +82,7 @@ struct ReconstructParams {
 // Where one class lies in a memory's arena. Rows are sorted by `first`. A class's positions run
 // to the next row's `first`: its raw [C][H][W] images, then its codes.
 struct ClassRow {
-  int64_t label, first, raw_count, raw_offset, coded_offset;
+  int64_t label, first, raw_count, raw_offset, ends_offset, coded_offset;
 };
 
 // The part of an image that becomes the output. What lies outside the image is black.

@@ -2,11 +2,24 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs._packed import Packed
+from tdmer.ops._layout import Decoder, ImageShape, image_shape
+
+_MEASURED_VALUES = 1 << 20  # pixels decoded at a time to measure errors
+
+
+class Dial(NamedTuple):
+    """The parameter that trades bytes for fidelity. Codes grow with it."""
+
+    parameter: str
+    lowest: int
+    highest: int
+    step: float = 1
 
 
 @dataclass(frozen=True)
@@ -14,21 +27,53 @@ class Codec(ABC):
     """A way to store images. Its dataclass fields are its parameters, and go into files."""
 
     name: ClassVar[str]
-    lossless: ClassVar[bool]
+    lossless: ClassVar[bool] = False
     # Names the constants in the source that decoding depends on. Files record it.
     _table_version: ClassVar[int] = 0
+    # Whether `_encode` can use a box around each image's subject.
+    _wants_boxes: ClassVar[bool] = False
 
     @abstractmethod
-    def _code_bytes(self, shape: ImageShape) -> int:
-        """The size of one image's code, with all that decoding needs."""
+    def _code_bytes(self, shape: ImageShape) -> int | None:
+        """The size of every code, or None if it varies. ValueError for an unsupported shape."""
 
     @abstractmethod
-    def _encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 (N, C, H, W) to fresh uint8 (N, code bytes) and float32 (N,) relative errors."""
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        """Fresh codes for uint8 (N, C, H, W) images, on their device. N may be 0.
+
+        `boxes` is int64 (N, 4): top, left, height and width.
+        """
 
     @abstractmethod
-    def _decode(self, data: Tensor, shape: ImageShape, index: Tensor | None) -> Tensor:
-        """The rows `index` of `data`, or all of them, as fresh uint8 (N, C, H, W)."""
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        """The codes at the checked positions `index`, or all, as fresh uint8 (N, C, H, W).
+
+        Raises ValueError for a damaged code.
+        """
+
+    def _encode_and_measure(
+        self, images: Tensor, boxes: Tensor | None = None
+    ) -> tuple[Packed, Tensor]:
+        """The codes, and each image's ‖x − decoded‖ / max(‖x‖, 1) as float32."""
+        codes, shape = self._encode(images, boxes), image_shape(images)
+        errors = torch.empty(len(images), dtype=torch.float32, device=images.device)
+        step = max(1, _MEASURED_VALUES // images.shape[1:].numel())
+        for first in range(0, len(images), step):
+            pixels = images[first : first + step].flatten(1).float()
+            index = torch.arange(first, first + len(pixels), device=images.device)
+            misses = self._decode(codes, shape, index).flatten(1) - pixels
+            errors[first : first + step] = misses.norm(dim=1) / pixels.norm(dim=1).clamp_min(1)
+        return codes, errors
+
+    def _verify(self, codes: Packed, shape: ImageShape) -> None:  # noqa: B027
+        """Raise ValueError for a code that the batch op would turn into a black image."""
+
+    def _dial(self, shape: ImageShape) -> Dial | None:
+        return None
+
+    def _decoder(self) -> Decoder | None:
+        """How the batch op reads these codes, if it can."""
+        return None
 
 
 def check_codec(codec: Any) -> Codec:

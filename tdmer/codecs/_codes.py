@@ -7,8 +7,16 @@ from torch import Tensor
 from tdmer.codecs._base import Codec, check_codec
 from tdmer.codecs._cp import CP
 from tdmer.codecs._files import PathLike, Record, check_names, write_record
-from tdmer.codecs._sections import describe_section, parse_image_shape, parse_section, split_codes
-from tdmer.ops._checks import as_device, as_images, as_integers
+from tdmer.codecs._packed import Packed
+from tdmer.codecs._sections import (
+    describe_section,
+    parse_codes,
+    parse_image_shape,
+    parse_section,
+    section_tensors,
+    tensor_names,
+)
+from tdmer.ops._checks import as_device, as_images, as_integers, check_positions
 from tdmer.ops._layout import ImageShape, image_shape
 
 DEFAULT_CODEC = CP()
@@ -20,11 +28,11 @@ class Codes:
     _kind = "codes"
 
     def __init__(
-        self, codec: Codec, image_shape: ImageShape, data: Tensor, errors: Tensor | None
+        self, codec: Codec, image_shape: ImageShape, packed: Packed, errors: Tensor | None
     ) -> None:
         self._codec = codec
         self._image_shape = image_shape
-        self._data = data  # uint8 (N, code bytes)
+        self._packed = packed
         self._errors = errors
 
     @property
@@ -38,12 +46,12 @@ class Codes:
 
     @property
     def device(self) -> torch.device:
-        return self._data.device
+        return self._packed.device
 
     @property
     def nbytes(self) -> int:
         """All the bytes that decoding needs."""
-        return self._data.numel()
+        return self._packed.nbytes
 
     @property
     def errors(self) -> Tensor | None:
@@ -51,7 +59,7 @@ class Codes:
         return self._errors
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._packed)
 
     def __repr__(self) -> str:
         return (
@@ -61,14 +69,17 @@ class Codes:
 
     def decode(self, index: Tensor | ArrayLike | None = None) -> Tensor:
         """The images at the positions `index`, or all of them, as uint8 (N, C, H, W)."""
-        positions = None if index is None else as_integers(index, "index").to(self.device)
-        return self._codec._decode(self._data, self._image_shape, positions)
+        if index is None:
+            return self._codec._decode(self._packed, self._image_shape, None)
+        positions = as_integers(index, "index")
+        check_positions(positions, len(self))
+        return self._codec._decode(self._packed, self._image_shape, positions.to(self.device))
 
     def to(self, device: torch.device | str) -> "Codes":
         """The same codes on `device`."""
         target = as_device(device)
         errors = None if self._errors is None else self._errors.to(target)
-        return Codes(self._codec, self._image_shape, self._data.to(target), errors)
+        return Codes(self._codec, self._image_shape, self._packed.to(target), errors)
 
     def save(self, path: PathLike) -> None:
         """Write a file for `tdmer.load`, atomically."""
@@ -80,7 +91,7 @@ class Codes:
             "image_shape": list(self._image_shape),
             "sections": {"images": describe_section(self._codec, len(self))},
         }
-        return Record(fields, {"images.data": self._data.flatten()})
+        return Record(fields, section_tensors("images", self._packed))
 
     @classmethod
     def _from_record(cls, record: Record, device: torch.device) -> "Codes":
@@ -88,14 +99,16 @@ class Codes:
         check_names(fields, ("kind", "image_shape", "sections"), "fields")
         check_names(fields["sections"], ("images",), "sections")
         codec, count = parse_section(fields["sections"]["images"])
-        check_names(tensors, ("images.data",), "tensors")
         shape = parse_image_shape(fields["image_shape"])
-        data = split_codes(tensors["images.data"], count, codec._code_bytes(shape))
-        return cls(codec, shape, data.to(device, copy=True), None)
+        code_bytes = codec._code_bytes(shape)
+        check_names(tensors, tensor_names("images", code_bytes), "tensors")
+        packed = parse_codes(tensors, "images", count, code_bytes)
+        return cls(codec, shape, packed.to(device, copy=True), None)
 
 
 def compress(images: Tensor | ArrayLike, codec: Codec = DEFAULT_CODEC) -> Codes:
     """Encode uint8 (N, C, H, W) images, on the device where they are."""
     check_codec(codec)
     pixels = as_images(images)
-    return Codes(codec, image_shape(pixels), *codec._encode(pixels))
+    codec._code_bytes(image_shape(pixels))  # refuses a shape that the codec cannot store
+    return Codes(codec, image_shape(pixels), *codec._encode_and_measure(pixels))

@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from tdmer.codecs._base import Codec
-from tdmer.ops import _cp
-from tdmer.ops._checks import check_rank, check_sweeps
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs._base import Codec, Dial
+from tdmer.codecs._packed import Packed
+from tdmer.ops import _cp, _library
+from tdmer.ops._checks import MAX_RANK, check_rank, check_sweeps
+from tdmer.ops._layout import Decoder, ImageShape
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,6 @@ class CP(Codec):
     """
 
     name: ClassVar[str] = "cp"
-    lossless: ClassVar[bool] = False
 
     rank: int = 12
     sweeps: int | None = None
@@ -33,8 +33,20 @@ class CP(Codec):
     def _code_bytes(self, shape: ImageShape) -> int:
         return _cp.code_bytes(shape, self.rank)
 
-    def _encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return _cp.encode(images, self.rank, self.sweeps)
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        return self._encode_and_measure(images)[0]
 
-    def _decode(self, data: Tensor, shape: ImageShape, index: Tensor | None) -> Tensor:
-        return _cp.decode(data, shape, self.rank, index)
+    def _encode_and_measure(
+        self, images: Tensor, boxes: Tensor | None = None
+    ) -> tuple[Packed, Tensor]:
+        rows, errors = _cp.encode(images, self.rank, self.sweeps)
+        return Packed(rows), errors
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        return _library.reconstruct(codes.data, shape, index)
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("rank", 1, MAX_RANK)
+
+    def _decoder(self) -> Decoder:
+        return Decoder(rank=self.rank)

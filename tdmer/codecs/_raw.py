@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs._base import Codec
-from tdmer.ops._checks import check_positions
+from tdmer.codecs._packed import Packed
 from tdmer.ops._layout import ImageShape
 
 
@@ -22,12 +22,13 @@ class Raw(Codec):
     def _code_bytes(self, shape: ImageShape) -> int:
         return math.prod(shape)
 
-    def _encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        data = images.clone(memory_format=torch.contiguous_format).flatten(1)
-        return data, torch.zeros(len(images), dtype=torch.float32, device=images.device)
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        return Packed(images.clone(memory_format=torch.contiguous_format).flatten(1))
 
-    def _decode(self, data: Tensor, shape: ImageShape, index: Tensor | None) -> Tensor:
-        if index is None:
-            return data.clone().unflatten(1, shape)
-        check_positions(index, len(data))
-        return data[index].unflatten(1, shape)
+    def _encode_and_measure(
+        self, images: Tensor, boxes: Tensor | None = None
+    ) -> tuple[Packed, Tensor]:
+        return self._encode(images), images.new_zeros(len(images), dtype=torch.float32)
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        return (codes.data.clone() if index is None else codes.data[index]).unflatten(1, shape)

@@ -1,6 +1,7 @@
 """A section of a file: the codes of some images under one codec."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tdmer.codecs._base import Codec
 from tdmer.codecs._files import RESTORE, UPGRADE, check_names
+from tdmer.codecs._packed import Packed
 from tdmer.codecs._registry import CODECS
 from tdmer.ops._checks import check_image_shape, check_integer
 from tdmer.ops._layout import ImageShape
@@ -42,11 +44,35 @@ def parse_image_shape(value: Any) -> ImageShape:
     return check_image_shape([check_integer(size, "an image size", 1) for size in value])
 
 
-def split_codes(data: Tensor, count: int, code_bytes: int) -> Tensor:
-    """View a section's bytes as (count, code_bytes), if that is what it holds."""
+def tensor_names(section: str, code_bytes: int | None) -> list[str]:
+    return [f"{section}.data", *([f"{section}.ends"] if code_bytes is None else [])]
+
+
+def section_tensors(section: str, codes: Packed) -> dict[str, Tensor]:
+    ends = {} if codes.ends is None else {f"{section}.ends": codes.ends}
+    return {f"{section}.data": codes.data.flatten(), **ends}
+
+
+def parse_codes(
+    tensors: Mapping[str, Tensor], section: str, count: int, code_bytes: int | None
+) -> Packed:
+    """A view of a section's tensors, if they hold exactly `count` codes."""
+    data = tensors[f"{section}.data"]
+    if code_bytes is None:
+        ends = tensors[f"{section}.ends"]
+        if not (data.dtype == torch.uint8 and data.dim() == 1 and _cuts(ends, count, len(data))):
+            raise ValueError(f"its offsets do not cut its bytes into {count} codes. {RESTORE}")
+        return Packed(data, ends)
     if data.dtype != torch.uint8 or data.shape != (count * code_bytes,):
         raise ValueError(
             f"it declares {count} images of {code_bytes} bytes, but holds a {data.dtype} tensor "
             f"of shape {tuple(data.shape)}. {RESTORE}"
         )
-    return data.view(count, code_bytes)
+    return Packed(data.view(count, code_bytes))
+
+
+def _cuts(ends: Tensor, count: int, size: int) -> bool:
+    if ends.dtype not in (torch.int32, torch.int64) or ends.shape != (count,):
+        return False
+    edges = torch.cat([ends.new_zeros(1), ends])
+    return bool((edges[:-1] <= edges[1:]).all()) and int(edges[-1]) == size

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tdmer import Augment, Codes, ReplayMemory, compress
 from tdmer.codecs import Codec
+from tdmer.codecs._packed import Packed
 from tdmer.data._dataset import LabelledImages
 from tdmer.data._images import Request, ResidentImages, StreamedImages, TaskImages
 from tdmer.ops import Draws
@@ -80,8 +81,8 @@ class StreamedFeed:
         device = new.labels.device
         chosen = torch.randperm(len(new), generator=generator)[: self._distinct_copies]
         loaded = new.load(map(Request, chosen.split(_ENCODE_COUNT)))
-        data = torch.cat([compress(images.to(device), codec)._data for images in loaded])
-        self._copies = Codes(codec, new.shape, data, None), new.labels[chosen.to(device)]
+        packed = Packed.cat([codec._encode(images.to(device)) for images in loaded])
+        self._copies = Codes(codec, new.shape, packed, None), new.labels[chosen.to(device)]
 
     def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
         device, stored, originals = self._new.labels.device, len(self._memory), len(self._new)

@@ -84,7 +84,8 @@ class Plan:
         if as_raw:
             per_class = max(1, class_bytes // math.prod(shape))
         else:
-            per_class = sum(plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction))
+            raw, room = plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction)
+            per_class = raw + room // (self.codec._code_bytes(shape) or 300)
         return sum(min(size, per_class) for size in self.inventory.class_sizes[:classes])
 
 

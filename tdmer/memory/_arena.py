@@ -1,22 +1,23 @@
 """The bytes of a memory, and the table that says where each class lies in them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs import CP
 from tdmer.codecs._base import Codec
+from tdmer.codecs._packed import Packed, gather_spans
 from tdmer.memory._quota import Quota
-from tdmer.ops._layout import CLASS_COLUMNS, ImageShape, Store
+from tdmer.ops._layout import CLASS_COLUMNS, Decoder, ImageShape, Store, code_spans
 
 # Columns of the class table, which files store as it is.
 COLUMNS = ("label", "raw", "coded", "seen", "tested", "passed")
 LABEL, RAW, CODED, SEEN, TESTED, PASSED = range(len(COLUMNS))
 
+_SEGMENTS = 3
 _MOVE_BYTES = 4 << 20  # the most scratch that moving exemplars takes
 
 
@@ -25,40 +26,74 @@ class ClassContent(NamedTuple):
 
     label: int
     raw: Tensor  # uint8 (raw, C·H·W)
-    coded: Tensor  # uint8 (coded, code bytes)
+    coded: Packed
     seen: int  # images offered so far
     tested: int  # those that were encoded
     passed: int  # those of them that were within the error limit
 
 
+class FoundCodes(NamedTuple):
+    places: Tensor  # among the positions that were asked for
+    labels: Tensor
+    codes: Packed
+
+
 class Arena:
-    """One byte buffer, cut into an equal slot per class: room for raw images, then for codes."""
+    """One byte buffer, cut into an equal slot per class.
+
+    A slot holds three segments: raw images, the ends of codes that vary in size, and the codes.
+    """
 
     def __init__(self, size: int, codec: Codec, device: torch.device) -> None:
         self.codec = codec
         self.buffer = _allocate(size, device)
         self.image_shape: ImageShape | None = None
-        self.quota = Quota(0, 0)
         self.table = np.zeros((0, len(COLUMNS)), dtype=np.int64)
         self.rows: dict[int, int] = {}  # label to row of the table
         self.count = 0
         self.nbytes = 0
-        self._starts = np.zeros((0, 2), dtype=np.int64)  # of each row's raw images and codes
+        self._starts = np.zeros((0, _SEGMENTS), dtype=np.int64)
+        self._lengths = np.zeros((0, _SEGMENTS), dtype=np.int64)
         self._kernel_table = torch.zeros((0, CLASS_COLUMNS), dtype=torch.int64, device=device)
+
+    @property
+    def coded_bytes(self) -> np.ndarray:
+        """What each class's codes take, with their offsets."""
+        return self._lengths[:, 1:].sum(1)
 
     def store(self, image_shape: ImageShape) -> Store:
         """What the batch op reads."""
-        rank = self.codec.rank if isinstance(self.codec, CP) and self.quota.coded else 0
-        return Store(self.buffer, self._kernel_table, self.count, image_shape, rank)
+        decoder = self.codec._decoder() if self.table[:, CODED].any() else None
+        return Store(self.buffer, self._kernel_table, self.count, image_shape, decoder or Decoder())
 
     def read(self, row: int, image_shape: ImageShape) -> ClassContent:
-        """Views of a class's exemplars, valid until the next `update`."""
+        """A class's exemplars, as views that are valid until the next `update`."""
         label, raw_count, coded_count, seen, tested, passed = self.table[row].tolist()
-        raw_start, coded_start = self._starts[row].tolist()
-        image_bytes, code_bytes = exemplar_bytes(self.codec, image_shape)
-        raw = self._view(raw_start, raw_count, image_bytes)
-        coded = self._view(coded_start, coded_count, code_bytes)
-        return ClassContent(label, raw, coded, seen, tested, passed)
+        spans = zip(self._starts[row].tolist(), self._lengths[row].tolist(), strict=True)
+        raw, ends, data = (self.buffer[start : start + length] for start, length in spans)
+        if (code_bytes := self.codec._code_bytes(image_shape)) is None:
+            coded = Packed(data, ends.clone().view(torch.int32))  # a slot is not aligned
+        else:
+            coded = Packed(data.view(coded_count, code_bytes))
+        images = raw.view(raw_count, math.prod(image_shape))
+        return ClassContent(label, images, coded, seen, tested, passed)
+
+    def find_codes(self, positions: Tensor, image_shape: ImageShape) -> FoundCodes:
+        """The codes among any positions, copied."""
+        table = self._kernel_table
+        rows = torch.searchsorted(table[:, 1].contiguous(), positions, right=True) - 1
+        labels, first, raw_count, _, ends_offset, coded_offset = table[rows].unbind(1)
+        numbers = positions - first - raw_count
+        (places,) = ((positions >= 0) & (positions < self.count) & (numbers >= 0)).nonzero().T
+        numbers, ends_offset, coded_offset = (
+            column[places] for column in (numbers, ends_offset, coded_offset)
+        )
+        if (size := self.codec._code_bytes(image_shape)) is not None:
+            codes = Packed(self.buffer.unfold(0, size, 1)[coded_offset + numbers * size])
+        else:
+            starts, stops = code_spans(self.buffer, ends_offset, numbers)
+            codes = gather_spans(self.buffer, coded_offset + starts, coded_offset + stops)
+        return FoundCodes(places, labels[places], codes)
 
     def update(
         self, image_shape: ImageShape, quota: Quota, contents: Mapping[int, ClassContent], size: int
@@ -67,20 +102,20 @@ class Arena:
 
         Rows past the table's end add classes. `contents` must not be views of the arena.
         """
-        sizes = np.array(exemplar_bytes(self.codec, image_shape))
         old_count = len(self.table)
-        added = sum(row >= old_count for row in contents)
-        table = np.concatenate([self.table, np.zeros((added, len(COLUMNS)), dtype=np.int64)])
-        table[:, [RAW, CODED]] = np.minimum(table[:, [RAW, CODED]], quota)
-        kept_bytes = table[:old_count, [RAW, CODED]] * sizes
+        added = [(0, sum(row >= old_count for row in contents)), (0, 0)]
+        table, lengths = (np.pad(x, added) for x in self._cut(image_shape, quota, contents))
+        kept_bytes = lengths[:old_count].copy()
+        segments = {row: _segments(content) for row, content in contents.items()}
         for row, (label, raw, coded, *history) in contents.items():
             table[row] = (label, len(raw), len(coded), *history)
+            lengths[row] = [len(segment) for segment in segments[row]]
             kept_bytes[row : row + 1] = 0
 
-        raw_room, coded_room = sizes * quota
-        starts = np.arange(len(table))[:, None] * (raw_room + coded_room) + [0, raw_room]
-        lengths = table[:, RAW] + table[:, CODED]
-        kernel_columns = [table[:, LABEL], lengths.cumsum() - lengths, table[:, RAW], *starts.T]
+        slots = np.arange(len(table)) * (size // len(table))
+        starts = slots[:, None] + lengths.cumsum(1) - lengths
+        counts = table[:, RAW] + table[:, CODED]
+        kernel_columns = [table[:, LABEL], counts.cumsum() - counts, table[:, RAW], *starts.T]
 
         # Everything that can run out of memory comes before the first write.
         device = self.buffer.device
@@ -94,22 +129,33 @@ class Arena:
         moves = np.stack([self._starts, starts[:old_count], kept_bytes], axis=2).reshape(-1, 3)
         _move_segments(buffer, moves, scratch)
         for row, content in contents.items():
-            for start, data in zip(starts[row].tolist(), (content.raw, content.coded), strict=True):
-                buffer[start : start + data.numel()] = data.flatten()
+            for start, segment in zip(starts[row].tolist(), segments[row], strict=True):
+                buffer[start : start + len(segment)] = segment
             self.rows[content.label] = row
 
-        self.buffer, self.image_shape, self.quota, self.table = buffer, image_shape, quota, table
-        self._starts, self._kernel_table = starts, kernel_table
-        self.count = int(lengths.sum())
-        self.nbytes = int((table[:, [RAW, CODED]] * sizes).sum())
+        self.buffer, self.image_shape, self.table = buffer, image_shape, table
+        self._starts, self._lengths, self._kernel_table = starts, lengths, kernel_table
+        self.count, self.nbytes = int(counts.sum()), int(lengths.sum())
 
-    def _view(self, start: int, count: int, row_bytes: int) -> Tensor:
-        return self.buffer[start : start + count * row_bytes].view(count, row_bytes)
+    def _cut(
+        self, image_shape: ImageShape, quota: Quota, replaced: Collection[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The table and the segments' lengths, once each class has lost what `quota` cannot hold."""
+        table, lengths = self.table.copy(), self._lengths.copy()
+        table[:, RAW] = np.minimum(table[:, RAW], quota.raw)
+        lengths[:, 0] = table[:, RAW] * math.prod(image_shape)
+        for row in np.flatnonzero(self.coded_bytes > quota.room).tolist():
+            if row not in replaced:
+                kept = self.read(row, image_shape).coded.prefix_within(quota.room)
+                table[row, CODED] = len(kept)
+                lengths[row, 1:] = kept.nbytes - kept.data.numel(), kept.data.numel()
+        return table, lengths
 
 
-def exemplar_bytes(codec: Codec, image_shape: ImageShape) -> tuple[int, int]:
-    """The sizes of a raw exemplar and of a coded one."""
-    return math.prod(image_shape), codec._code_bytes(image_shape)
+def _segments(content: ClassContent) -> tuple[Tensor, Tensor, Tensor]:
+    data, ends = content.coded.data.flatten(), content.coded.ends
+    offsets = data[:0] if ends is None or len(ends) == 0 else ends.view(torch.uint8)
+    return content.raw.flatten(), offsets, data
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:

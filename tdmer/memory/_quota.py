@@ -1,19 +1,23 @@
-"""How many raw and coded exemplars a class's bytes buy."""
+"""How a class's bytes are shared between raw and coded exemplars."""
 
 import math
 from typing import NamedTuple
 
 from tdmer.codecs._base import Codec
+from tdmer.codecs._packed import OFFSET_BYTES
 from tdmer.ops._layout import ImageShape
+
+MAX_VARYING_BYTES = 2**31 - 1  # of one class's codes, since their offsets have four bytes
 
 
 class Quota(NamedTuple):
-    raw: int
-    coded: int
+    raw: int  # images
+    room: int  # bytes for codes, with their offsets
 
 
 def saves_bytes(codec: Codec, image_shape: ImageShape) -> bool:
-    return codec._code_bytes(image_shape) < math.prod(image_shape)
+    """Codes of varying size are taken to."""
+    return (codec._code_bytes(image_shape) or 0) < math.prod(image_shape)
 
 
 def plan_quota(
@@ -24,7 +28,7 @@ def plan_quota(
     Where a code is no smaller than the image, as with `Raw`, every exemplar is raw.
     """
     image_bytes, code_bytes = math.prod(image_shape), codec._code_bytes(image_shape)
-    smallest = min(image_bytes, code_bytes)
+    smallest = min(image_bytes, code_bytes or OFFSET_BYTES + 1)
     if class_bytes < smallest:
         raise ValueError(
             f"The budget is too small for one image per class: a class gets {class_bytes} bytes, "
@@ -35,4 +39,7 @@ def plan_quota(
     if not saves_bytes(codec, image_shape):
         return Quota(raw, 0)
     raw = min(raw, round(raw_fraction * class_bytes / image_bytes))
-    return Quota(raw, (class_bytes - raw * image_bytes) // code_bytes)
+    room = class_bytes - raw * image_bytes
+    if code_bytes is None:
+        return Quota(raw, min(room, MAX_VARYING_BYTES))
+    return Quota(raw, room - room % code_bytes)

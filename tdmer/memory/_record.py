@@ -1,5 +1,6 @@
 """An arena's content as the tensors of a file: the class table and two sections."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,16 @@ from torch import Tensor
 from tdmer.codecs import Raw
 from tdmer.codecs._base import Codec
 from tdmer.codecs._files import RESTORE, Record, check_names
-from tdmer.codecs._sections import describe_section, parse_image_shape, parse_section, split_codes
-from tdmer.memory._arena import CODED, COLUMNS, RAW, Arena, ClassContent, exemplar_bytes
+from tdmer.codecs._packed import Packed
+from tdmer.codecs._sections import (
+    describe_section,
+    parse_codes,
+    parse_image_shape,
+    parse_section,
+    section_tensors,
+    tensor_names,
+)
+from tdmer.memory._arena import CODED, COLUMNS, RAW, Arena, ClassContent
 from tdmer.ops._layout import ImageShape
 
 
@@ -33,8 +42,10 @@ def pack_exemplars(arena: Arena) -> Record:
     tensors = {
         "classes": torch.from_numpy(arena.table.copy()),
         "raw.data": _join([content.raw for content in classes]),
-        "coded.data": _join([content.coded for content in classes]),
+        "coded.data": _join([]),
     }
+    if classes:
+        tensors |= section_tensors("coded", Packed.cat([c.coded.to("cpu") for c in classes]))
     return Record(fields, tensors)
 
 
@@ -43,7 +54,11 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
     check_names(fields["sections"], ("raw", "coded"), "sections")
     raw_codec, raw_count = parse_section(fields["sections"]["raw"])
     codec, coded_count = parse_section(fields["sections"]["coded"])
-    check_names(tensors, ("classes", "raw.data", "coded.data"), "tensors")
+    shape = None if fields["image_shape"] is None else parse_image_shape(fields["image_shape"])
+    image_bytes, code_bytes = (
+        (0, 0) if shape is None else (math.prod(shape), codec._code_bytes(shape))
+    )
+    check_names(tensors, ("classes", "raw.data", *tensor_names("coded", code_bytes)), "tensors")
     if raw_codec != Raw():
         raise ValueError(f"its raw section has the codec {raw_codec}. {RESTORE}")
     rows = _parse_table(tensors["classes"])
@@ -53,11 +68,11 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
             f"its class table declares {sum(raw_counts)} raw and {sum(coded_counts)} coded "
             f"exemplars, but its sections {raw_count} and {coded_count}. {RESTORE}"
         )
+    if (shape is None) != (not rows):
+        raise ValueError(f"its image shape {shape} does not suit {len(rows)} classes. {RESTORE}")
 
-    shape = parse_image_shape(fields["image_shape"]) if rows else None
-    image_bytes, code_bytes = (0, 0) if shape is None else exemplar_bytes(codec, shape)
-    raw = split_codes(tensors["raw.data"], raw_count, image_bytes).split(raw_counts)
-    coded = split_codes(tensors["coded.data"], coded_count, code_bytes).split(coded_counts)
+    raw = parse_codes(tensors, "raw", raw_count, image_bytes).data.split(raw_counts)
+    coded = parse_codes(tensors, "coded", coded_count, code_bytes).split(coded_counts)
     classes = [
         ClassContent(label, raw[row], coded[row], *history)
         for row, (label, _, _, *history) in enumerate(rows)

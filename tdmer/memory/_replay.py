@@ -1,5 +1,6 @@
 """The replay memory's public face."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -12,13 +13,14 @@ from torch import Tensor
 from tdmer.codecs._base import Codec, check_codec
 from tdmer.codecs._codes import DEFAULT_CODEC
 from tdmer.codecs._files import RESTORE, PathLike, Record, check_names, write_record
-from tdmer.memory._arena import CODED, LABEL, RAW, Arena, ClassContent, exemplar_bytes
+from tdmer.codecs._packed import Packed
+from tdmer.memory._arena import CODED, LABEL, RAW, Arena, ClassContent
+from tdmer.memory._decoding import batch_from
 from tdmer.memory._inputs import as_features, group_by_label
 from tdmer.memory._quota import Quota, plan_quota, saves_bytes
 from tdmer.memory._record import pack_exemplars, unpack_exemplars
-from tdmer.memory._selection import Reader, Selection, fill_coded, gather
+from tdmer.memory._selection import Encoder, Reader, Selection, fill_coded, gather
 from tdmer.ops import Augment, Draws
-from tdmer.ops._batch import batch
 from tdmer.ops._checks import as_device, as_images, as_integers, check_integer, check_number
 from tdmer.ops._layout import ImageShape, image_shape
 
@@ -139,8 +141,12 @@ class ReplayMemory:
         shape: ImageShape,
         labels: Tensor | ArrayLike,
         features: Tensor | ArrayLike | None,
+        encode: Encoder | None = None,
     ) -> None:
-        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once."""
+        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once.
+
+        `encode` stands in for the codec's own call, to give it hints.
+        """
         self._check_shape(shape)
         members = group_by_label(labels, count)
         feature_rows = None if features is None else as_features(features, count)
@@ -163,13 +169,17 @@ class ReplayMemory:
             else:
                 row, stored = arena.rows[label], arena.read(arena.rows[label], shape)
             selections[row] = Selection(stored, read, positions, feature_rows, quota, rng)
-        fill_coded(list(selections.values()), self.codec, shape, self._max_error, self.device)
+        encode = encode or (lambda images, _: self.codec._encode_and_measure(images))
+        fill_coded(list(selections.values()), encode, shape, self._max_error, self.device)
         contents = {row: selection.content() for row, selection in selections.items()}
         short = [contents[row] for row, selection in selections.items() if selection.ran_out]
 
         # Warnings come before the update, because a filter can turn them into errors.
         self._warn_if_codec_is_unused(shape)
         self._warn_of_shortage(short, quota)
+        self._warn_of_empty_classes(
+            [c for row, c in contents.items() if not selections[row].ran_out]
+        )
         arena.update(shape, quota, contents, self._budget_for(class_count))
         self._counter += 1
 
@@ -218,7 +228,7 @@ class ReplayMemory:
         if draws is None and augment is not None:
             index = as_integers(index, "index")
             draws = own_draws = self._draw(augment, len(index), shape, self._generator())
-        result = batch(self._arena.store(shape), index, new, augment, draws, dtype, validate)
+        result = batch_from(self._arena, shape, index, new, augment, draws, dtype, validate)
         if own_draws is not None:
             self._counter += 1
         return result
@@ -243,15 +253,16 @@ class ReplayMemory:
 
     def _empty_class(self, label: int, shape: ImageShape) -> ClassContent:
         raw, coded = (
-            torch.empty((0, size), dtype=torch.uint8, device="cpu")
-            for size in exemplar_bytes(self.codec, shape)
+            Packed.empty(math.prod(shape)).data,
+            Packed.empty(self.codec._code_bytes(shape)),
         )
         return ClassContent(label, raw, coded, seen=0, tested=0, passed=0)
 
     def _labels_to_recode(self, quota: Quota) -> list[int]:
         """Classes that cutting would cost raw images while room for their codes stays unused."""
         table = self._arena.table
-        return table[(table[:, RAW] > quota.raw) & (table[:, CODED] < quota.coded), LABEL].tolist()
+        has_room = self._arena.coded_bytes < quota.room
+        return table[(table[:, RAW] > quota.raw) & has_room, LABEL].tolist()
 
     def _generator(self) -> torch.Generator:
         # torch's CPU generator uses 32 bits of its seed; an odd step visits all before repeating.
@@ -267,7 +278,7 @@ class ReplayMemory:
 
     def _warn_if_codec_is_unused(self, shape: ImageShape) -> None:
         if self.image_shape is None and not (self.codec.lossless or saves_bytes(self.codec, shape)):
-            image_bytes, code_bytes = exemplar_bytes(self.codec, shape)
+            image_bytes, code_bytes = math.prod(shape), self.codec._code_bytes(shape)
             warnings.warn(
                 f"{self.codec} needs {code_bytes} bytes for an image of {image_bytes}, so the "
                 "memory keeps every exemplar raw. Compress more to store more.",
@@ -282,11 +293,19 @@ class ReplayMemory:
         if len(worst.raw) + len(worst.coded) == 0 or not self._reported_shortage:
             warnings.warn(
                 f"Too few images are within max_error={self._max_error}: candidates ran out in "
-                f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} of "
-                f"{quota.coded} coded exemplars. To keep more, raise max_error or compress less.",
+                f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} coded "
+                f"exemplars in {worst.coded.nbytes} of {quota.room} bytes. To keep more, raise max_error or compress less.",
                 stacklevel=3,
             )
             self._reported_shortage = True
+
+    def _warn_of_empty_classes(self, contents: Sequence[ClassContent]) -> None:
+        if empty := [c.label for c in contents if len(c.raw) + len(c.coded) == 0]:
+            warnings.warn(
+                f"Class {empty[0]} has no exemplar, as its first code is larger than its share of "
+                "the budget. Raise the budget, or compress more.",
+                stacklevel=3,
+            )
 
     def _to_record(self) -> Record:
         fields, tensors = pack_exemplars(self._arena)
@@ -305,8 +324,10 @@ class ReplayMemory:
         memory._counter = counter
         if shape is not None:
             quota = memory._plan(len(classes), shape)
-            if any(len(c.raw) > quota.raw or len(c.coded) > quota.coded for c in classes):
+            if any(len(c.raw) > quota.raw or c.coded.nbytes > quota.room for c in classes):
                 raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
+            for content in classes:
+                codec._verify(content.coded, shape)
             size = memory._budget_for(len(classes))
             memory._arena.update(shape, quota, dict(enumerate(classes)), size)
         return memory

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs import Codec
+from tdmer.codecs._packed import Packed
 from tdmer.memory._arena import ClassContent
 from tdmer.memory._herding import herd
 from tdmer.memory._quota import Quota
@@ -21,6 +21,7 @@ from tdmer.ops._layout import ImageShape
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 
 Reader = Callable[[np.ndarray], Tensor]  # the uint8 (N, C, H, W) images at some positions
+Encoder = Callable[[Tensor, Tensor], tuple[Packed, Tensor]]  # images and labels to codes and errors
 
 
 class Selection:
@@ -43,9 +44,9 @@ class Selection:
         self._first_code = len(stored.raw)
         self._first_new = len(stored.raw) + len(stored.coded)
         self._tested, self._passed = stored.tested, stored.passed
-        self._missing = quota.coded
+        self._room, self._is_full = quota.room, quota.room == 0
         self._rejected = False
-        self._codes = [stored.coded[:0].cpu()]
+        self._codes = [stored.coded.narrow(0, 0).to("cpu")]
         self._round = np.empty(0, dtype=np.int64)
 
         order = _random_order(stored, len(members), rng)
@@ -55,31 +56,38 @@ class Selection:
             self._herd_new_raw(features, rng)
 
     @property
+    def label(self) -> int:
+        return self._stored.label
+
+    @property
     def finished(self) -> bool:
-        return self._missing == 0 or len(self._queue) == 0
+        return self._is_full or len(self._queue) == 0
 
     @property
     def ran_out(self) -> bool:
         """Whether the error limit left room for codes unused."""
-        return self._rejected and self._missing > 0
+        return self._rejected and not self._is_full
 
     def start_round(self, limit: int, device: torch.device) -> Tensor:
-        """Take as many candidates as should fill the quota; return those to encode, as rows."""
+        """Take as many candidates as should fill the room; return those to encode, as rows."""
         pass_rate = (self._passed + 1) / (self._tested + 1)
-        count = min(math.ceil(self._missing / pass_rate), limit)
+        count = min(math.ceil(self._room / self._usual_cost() / pass_rate), limit)
         self._round, self._queue = self._queue[:count], self._queue[count:]
         return self._pixels(self._round[~self._is_code(self._round)], device)
 
-    def finish_round(self, codes: Tensor, passed: Tensor) -> None:
+    def finish_round(self, codes: Packed, passed: Tensor) -> None:
         """Keep, in order, the round's stored codes and those of its new `codes` that passed."""
         is_code = self._is_code(self._round)
-        rows = np.empty((len(self._round), codes.shape[1]), dtype=np.uint8)
-        rows[is_code] = gather(self._stored.coded, self._round[is_code] - self._first_code).cpu()
-        rows[~is_code] = codes.numpy()
+        stored = self._stored.coded.take(torch.from_numpy(self._round[is_code] - self._first_code))
+        places = np.where(is_code, is_code.cumsum(), len(stored) + (~is_code).cumsum()) - 1
         keep = is_code.copy()
         keep[~is_code] = passed.numpy()
-        self._codes.append(torch.from_numpy(rows[np.flatnonzero(keep)[: self._missing]]))
-        self._missing -= len(self._codes[-1])
+        offered = Packed.cat([stored.to("cpu"), codes]).take(torch.from_numpy(places[keep]))
+        # The first code that does not fit ends the class: skipping it would favour plain images.
+        kept = offered.prefix_within(self._room)
+        self._codes.append(kept)
+        self._room -= kept.nbytes
+        self._is_full = self._room == 0 or len(kept) < len(offered)
         self._tested += len(passed)
         self._passed += int(passed.sum())
         self._rejected |= not keep.all()
@@ -87,8 +95,16 @@ class Selection:
     def content(self) -> ClassContent:
         raw = self._pixels(self._raw, torch.device("cpu"))
         seen = self._stored.seen + len(self._members)
-        coded = torch.cat(self._codes)
-        return ClassContent(self._stored.label, raw, coded, seen, self._tested, self._passed)
+        coded = Packed.cat(self._codes)
+        return ClassContent(self.label, raw, coded, seen, self._tested, self._passed)
+
+    def _usual_cost(self) -> float:
+        """A code's bytes. Before any that varies is known, a guess that encodes too few."""
+        for codes in (self._codes[-1], self._stored.coded):
+            if len(codes):
+                return codes.nbytes / len(codes)
+        is_fixed = self._stored.coded.ends is None
+        return (self._stored.coded.data if is_fixed else self._stored.raw).shape[1]
 
     def _is_code(self, candidates: np.ndarray) -> np.ndarray:
         return (self._first_code <= candidates) & (candidates < self._first_new)
@@ -116,7 +132,7 @@ class Selection:
 
 def fill_coded(
     selections: Sequence[Selection],
-    codec: Codec,
+    encode: Encoder,
     image_shape: ImageShape,
     max_error: float | None,
     device: torch.device,
@@ -125,10 +141,11 @@ def fill_coded(
     limit = max(1, _ENCODE_BYTES // math.prod(image_shape))
     while selections := [selection for selection in selections if not selection.finished]:
         for group, pixels in _start_rounds(selections, limit, device):
-            codes, errors = codec._encode(torch.cat(pixels).unflatten(1, image_shape))
-            passed = errors.cpu().double() <= (math.inf if max_error is None else max_error)
             counts = [len(rows) for rows in pixels]
-            parts = zip(group, codes.cpu().split(counts), passed.split(counts), strict=True)
+            labels = torch.from_numpy(np.repeat([selection.label for selection in group], counts))
+            codes, errors = encode(torch.cat(pixels).unflatten(1, image_shape), labels.to(device))
+            passed = errors.cpu().double() <= (math.inf if max_error is None else max_error)
+            parts = zip(group, codes.to("cpu").split(counts), passed.split(counts), strict=True)
             for selection, class_codes, class_passed in parts:
                 selection.finish_round(class_codes, class_passed)
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from tdmer.ops import _library
 from tdmer.ops._augment import Augment, Draws
 from tdmer.ops._checks import as_images, as_integers, check_positions
-from tdmer.ops._layout import CLASS_COLUMNS, Store, image_shape
+from tdmer.ops._layout import CLASS_COLUMNS, Decoder, Store, image_shape
 
-__all__ = ["Store", "batch", "prepare"]
+__all__ = ["Store", "batch", "output_type", "prepare"]
 
 _NO_AUGMENT = Augment()
 
@@ -29,17 +29,10 @@ def batch(
     Float outputs are pixels / 255, then normalised. Without `validate`, a position out of range
     gives a black image with label and kind -1, and nothing waits for the device.
     """
+    dtype = output_type(augment, dtype)
     augment = _NO_AUGMENT if augment is None else augment
-    if not isinstance(augment, Augment):
-        raise TypeError(f"augment must be a tdmer.Augment, not {type(augment).__name__}.")
     if draws is None and augment.is_random:
         raise ValueError("A random augmentation needs its numbers. Pass draws=augment.draw(...).")
-    if dtype is None:
-        dtype = torch.float32 if augment.normalizes else torch.uint8
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch dtype, such as torch.float32, not {dtype!r}.")
-    if dtype == torch.uint8 and augment.normalizes:
-        raise ValueError("Normalised pixels do not fit in uint8. Pass dtype=torch.float32.")
 
     device = store.arena.device
     new_images, new_labels = _check_new(new, store)
@@ -51,7 +44,7 @@ def batch(
         store.arena,
         store.classes,
         store.stored,
-        store.rank,
+        *store.decoder,
         index.to(device),
         new_images,
         new_labels,
@@ -62,6 +55,20 @@ def batch(
         dtype,
     )
     return images, labels, kinds
+
+
+def output_type(augment: Augment | None, dtype: torch.dtype | None) -> torch.dtype:
+    """uint8 by default, or float32 if `augment` normalises."""
+    if not isinstance(augment, Augment | None):
+        raise TypeError(f"augment must be a tdmer.Augment, not {type(augment).__name__}.")
+    normalizes = augment is not None and augment.normalizes
+    if dtype is None:
+        return torch.float32 if normalizes else torch.uint8
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch dtype, such as torch.float32, not {dtype!r}.")
+    if dtype == torch.uint8 and normalizes:
+        raise ValueError("Normalised pixels do not fit in uint8. Pass dtype=torch.float32.")
+    return dtype
 
 
 def prepare(
@@ -75,7 +82,7 @@ def prepare(
     images = as_images(images)
     positions = torch.arange(len(images), device=images.device)
     classes = positions.new_empty(0, CLASS_COLUMNS)
-    store = Store(images.new_empty(0), classes, 0, image_shape(images), 0)
+    store = Store(images.new_empty(0), classes, 0, image_shape(images), Decoder())
     chosen = positions if index is None else index
     return batch(store, chosen, (images, positions), augment, draws, dtype, index is not None)[0]
 

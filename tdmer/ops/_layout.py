@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 ImageShape = tuple[int, int, int]
@@ -13,7 +14,7 @@ MAX_WEIGHT = 65504.0  # the largest finite half
 MAX_CROP_EXTENT = 1 << 16
 
 KIND_INVALID, KIND_NEW, KIND_RAW, KIND_CODED = -1, 0, 1, 2
-CLASS_COLUMNS = 5  # label, first position, raw count, raw offset, coded offset
+CLASS_COLUMNS = 6  # label, first position, raw count; offsets of raw images, ends and codes
 CROP_COLUMNS = 5  # top, left, height, width, flip
 
 
@@ -31,6 +32,24 @@ def image_shape(images: Tensor) -> ImageShape:
     return channels, height, width
 
 
+def code_spans(arena: Tensor, ends_offset: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Where codes of varying size start and stop, counted from their class's first code.
+
+    At `ends_offset`, a class lists each code's end as an unaligned little-endian int32.
+    """
+    entries = torch.stack([(numbers - 1).clamp_min(0), numbers])
+    places = (ends_offset + 4 * entries)[..., None] + torch.arange(4, device=arena.device)
+    starts, stops = arena[places].view(torch.int32)[..., 0].long()
+    return starts * (numbers > 0), stops
+
+
+class Decoder(NamedTuple):
+    """Which codes the batch op finds in a store. At most one field is not 0."""
+
+    rank: int = 0  # of CP codes
+    inverse_step: int = 0  # of SparseTucker streams
+
+
 class Store(NamedTuple):
     """The exemplars that a batch may draw on."""
 
@@ -38,7 +57,7 @@ class Store(NamedTuple):
     classes: Tensor  # int64 (K, CLASS_COLUMNS), sorted by first position
     stored: int
     shape: ImageShape
-    rank: int  # 0 without coded exemplars
+    decoder: Decoder
 
 
 class BatchInputs(NamedTuple):

@@ -17,6 +17,7 @@ from tdmer.ops._layout import (
     CROP_COLUMNS,
     Batch,
     BatchInputs,
+    Decoder,
     ImageShape,
     Store,
     code_bytes,
@@ -130,6 +131,7 @@ def _allocate_batch(
     classes: Tensor,
     stored: int,
     rank: int,
+    inverse_step: int,
     index: Tensor,
     new_images: Tensor,
     new_labels: Tensor,
@@ -169,11 +171,11 @@ def _allocate_batch(
 
 def _run_batch(*arguments: Any) -> Batch:
     out = _allocate_batch(*arguments)
-    arena, classes, stored, rank, index, new_images, new_labels, *draws, scale, bias, _, _ = (
-        arguments
-    )
+    arena, classes, stored, rank, inverse_step, index, new_images, new_labels = arguments[:8]
+    *draws, scale, bias, _, _ = arguments[8:]
     if index.shape[0]:
-        store = Store(_dense(arena), _dense(classes), stored, image_shape(new_images), rank)
+        decoder = Decoder(rank, inverse_step)
+        store = Store(_dense(arena), _dense(classes), stored, image_shape(new_images), decoder)
         crops, brightness = (None if x is None else _dense(x.detach()) for x in draws)
         inputs = BatchInputs(
             store, _dense(index), new_images, _dense(new_labels), crops, brightness, scale, bias
@@ -198,8 +200,8 @@ reconstruct = _register(
     _allocate_reconstruct,
 )
 batch = _register(
-    "batch(Tensor arena, Tensor classes, SymInt stored, int rank, Tensor index, Tensor new_images,"
-    " Tensor new_labels, Tensor? crops, Tensor? brightness, float[] scale, float[] bias,"
+    "batch(Tensor arena, Tensor classes, SymInt stored, int rank, int inverse_step, Tensor index,"
+    " Tensor new_images, Tensor new_labels, Tensor? crops, Tensor? brightness, float[] scale, float[] bias,"
     " int[] size, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     _run_batch,
     _allocate_batch,

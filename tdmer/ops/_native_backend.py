@@ -59,7 +59,7 @@ class NativeBackend:
         self._launch(
             _BATCH,
             self._kernels.batch,
-            (*store.shape, store.rank),
+            (*store.shape, store.decoder.rank),
             out.images,
             out.images.shape[0],
             inputs.positions.data_ptr(),

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from tdmer.ops._backend import Backend
-from tdmer.ops._layout import Batch, BatchInputs, ImageShape, Store, code_bytes, image_shape
+from tdmer.ops._layout import (
+    Batch,
+    BatchInputs,
+    Decoder,
+    ImageShape,
+    Store,
+    code_bytes,
+    image_shape,
+)
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._twin_backend import TwinBackend
 
@@ -58,9 +66,9 @@ def _run_batch(
     """A raw image, two coded ones and a new one, with their labels and kinds. One is resized."""
     positions = torch.arange(4, device=images.device)
     arena = torch.cat([images[0].flatten(), codes.flatten()])
-    classes = positions.new_tensor([[7, 0, 1, 0, images[0].numel()]])
+    classes = positions.new_tensor([[7, 0, 1, 0, 0, images[0].numel()]])
     crops = positions.new_tensor([[-2, 3, *shape[1:], 1], [1, 2, 16, 12, 0]] * 2).int()
-    store = Store(arena, classes, 1 + _COUNT, shape, rank)
+    store = Store(arena, classes, 1 + _COUNT, shape, Decoder(rank))
     scale, bias = [1.0] * shape[0], [0.0] * shape[0]
     inputs = BatchInputs(store, positions, images, positions[:_COUNT], crops, None, scale, bias)
     pixels = images.new_zeros(len(positions), *shape[1:], shape[0], dtype=torch.float32)

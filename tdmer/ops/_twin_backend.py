@@ -52,7 +52,9 @@ class TwinBackend:
 
     def batch(self, inputs: BatchInputs, out: Batch) -> None:
         channels, height, width = map(max, inputs.store.shape, image_shape(out.images))
-        for piece in pieces(len(inputs.positions), (channels, height, width), inputs.store.rank):
+        for piece in pieces(
+            len(inputs.positions), (channels, height, width), inputs.store.decoder.rank
+        ):
             some = inputs._replace(
                 positions=inputs.positions[piece],
                 crops=None if inputs.crops is None else inputs.crops[piece],

@@ -47,7 +47,7 @@ def _gather(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> Tensor:
         return images
 
     row = torch.searchsorted(store.classes[:, 1].contiguous(), positions, right=True) - 1
-    label, first, raw_count, raw_offset, coded_offset = store.classes[row].unbind(1)
+    label, first, raw_count, raw_offset, _, coded_offset = store.classes[row].unbind(1)
     is_stored = (positions >= 0) & (positions < store.stored) & (row >= 0)
     place = positions - first
     for kind, wanted, offset, number, size in (
@@ -57,7 +57,7 @@ def _gather(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> Tensor:
             place >= raw_count,
             coded_offset,
             place - raw_count,
-            code_bytes(store.shape, store.rank),
+            code_bytes(store.shape, store.decoder.rank),
         ),
     ):
         if not 0 < size <= len(store.arena):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tdmer import _native
 from tdmer.ops._backend import Backend
-from tdmer.ops._layout import Batch, BatchInputs, ImageShape, Store, code_bytes
+from tdmer.ops._layout import Batch, BatchInputs, Decoder, ImageShape, Store, code_bytes
 from tdmer.ops._native_backend import NativeBackend
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._twin_backend import TwinBackend
@@ -129,8 +129,8 @@ def compare_batch(
     """Each crop of a raw, a coded, a new and a missing image."""
     channels, images = case.shape[0], photos(case)
     arena = torch.cat([images.new_zeros(1), images[0].flatten(), twin_encode(case)[0].flatten()])
-    classes = torch.tensor([[41, 0, 1, 1, 0], [-5, 1, 0, 0, 1 + images[0].numel()]])
-    store = Store(arena, classes, 1 + case.count, case.shape, case.rank)
+    classes = torch.tensor([[41, 0, 1, 1, 0, 0], [-5, 1, 0, 0, 0, 1 + images[0].numel()]])
+    store = Store(arena, classes, 1 + case.count, case.shape, Decoder(case.rank))
     sources = torch.tensor([0, case.count, store.stored + 1, -1])
     positions = sources.repeat(len(crops) if crops else 1)
     inputs = BatchInputs(

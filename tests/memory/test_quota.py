@@ -24,12 +24,14 @@ CIFAR = (3, 32, 32)
     ],
 )
 def test_known_quotas(class_bytes, codec, raw_fraction, expected):
-    assert plan_quota(class_bytes, CIFAR, codec, raw_fraction) == expected
+    raw, coded = expected
+    room = coded * codec._code_bytes(CIFAR)
+    assert plan_quota(class_bytes, CIFAR, codec, raw_fraction) == (raw, room)
 
 
 @pytest.mark.parametrize(("codec", "needed"), [(CP(12), 828), (Raw(), 3072), (CP(100), 3072)])
 def test_no_room_for_one_image(codec, needed):
-    assert sum(plan_quota(needed, CIFAR, codec, 0.2)) == 1
+    assert plan_quota(needed, CIFAR, codec, 0.2) in [(1, 0), (0, needed)]
     with pytest.raises(ValueError, match=f"needs {needed} .* Raise the budget"):
         plan_quota(needed - 1, CIFAR, codec, 0.2)
 
@@ -44,5 +46,6 @@ def test_no_room_for_one_image(codec, needed):
 def test_a_quota_fits_and_leaves_no_room(shape, rank, raw_fraction, spare):
     image_bytes, code_bytes = math.prod(shape), (sum(shape) + 2) * rank
     smallest = min(image_bytes, code_bytes)
-    raw, coded = plan_quota(smallest + spare, shape, CP(rank), raw_fraction)
-    assert 0 <= smallest + spare - raw * image_bytes - coded * code_bytes < smallest
+    raw, room = plan_quota(smallest + spare, shape, CP(rank), raw_fraction)
+    assert room % code_bytes == 0
+    assert 0 <= smallest + spare - raw * image_bytes - room < smallest

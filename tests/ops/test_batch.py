@@ -13,6 +13,7 @@ import tdmer
 from tdmer.ops._backends import TWIN, use_backend
 from tdmer.ops._batch import Store, batch, prepare
 from tdmer.ops._cp import decode, encode
+from tdmer.ops._layout import Decoder
 from tests.photos import TUNED_RANKS, photo_crops
 
 DTYPES = [torch.uint8, torch.float32, torch.bfloat16, torch.float16]
@@ -30,16 +31,18 @@ def make_sources(shape, rank, device):
     arena = torch.cat([gap, images[0].flatten(), codes.flatten(), gap, images[3].flatten()])
     size = math.prod(shape)
     last = len(arena) - size
-    classes = torch.tensor([[-7, 0, 1, 3, 3 + size], [0, 3, 0, 0, 0], [2**40, 3, 1, last, 0]])
+    classes = torch.tensor(
+        [[-7, 0, 1, 3, 0, 3 + size], [0, 3, 0, 0, 0, 0], [2**40, 3, 1, last, 0, 0]]
+    )
     new = images[4:].to(device, memory_format=torch.channels_last), torch.tensor([5, 6])
-    return Store(arena.to(device), classes.to(device), 4, shape, rank), new, images
+    return Store(arena.to(device), classes.to(device), 4, shape, Decoder(rank)), new, images
 
 
 def run_op(store, new, index, crops, brightness, size, dtype=torch.float32):
     device, channels = store.arena.device, store.shape[0]
     tensors = (x if x is None else x.to(device) for x in (index, *new, crops, brightness))
     scale, bias = [1.0] * channels, [0.0] * channels
-    return torch.ops.tdmer.batch(*store[:3], store.rank, *tensors, scale, bias, size, dtype)
+    return torch.ops.tdmer.batch(*store[:3], *store.decoder, *tensors, scale, bias, size, dtype)
 
 
 def transform(image, crop, brightness, size):
@@ -128,7 +131,7 @@ def test_positions_and_tables_are_not_trusted(backend):
     store, new, images = make_sources((3, 8, 8), 2, backend.device)
     index = torch.tensor([-1, 6, 2**62, -(2**63), 0, 1, 2, 3])
     classes = store.classes.clone()
-    classes[0, 4] = len(store.arena) - 2 * 21 - 1  # room for one code of two
+    classes[0, 5] = len(store.arena) - 2 * 21 - 1  # room for one code of two
     classes[2, 3] = 2**62
     pixels, labels, kinds = batch(store._replace(classes=classes), index, new, validate=False)
     assert kinds.tolist() == [-1, -1, -1, -1, 1, 2, -1, -1]

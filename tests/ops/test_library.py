@@ -20,7 +20,7 @@ def sample_arguments(name, device):
         "quantize": [torch.ops.tdmer.cp_als(images, RANK, 2), SHAPE],
         "reconstruct": [codes, SHAPE, index % 4],
         "batch": [
-            *(codes.flatten(), index.new_zeros(1, 5), 4, RANK, index),
+            *(codes.flatten(), index.new_zeros(1, 6), 4, RANK, 0, index),
             *(images, torch.arange(4, device=device), draws.crops, draws.brightness),
             *([1.0] * 3, [0.0] * 3, (6, 7), torch.float32),
         ],
@@ -34,7 +34,7 @@ def test_opcheck(backend, name):
 
 def test_no_gradient_flows_to_the_random_numbers():
     arguments = sample_arguments("batch", "cpu")
-    arguments[8].requires_grad_()
+    arguments[9].requires_grad_()
     assert not torch.ops.tdmer.batch(*arguments)[0].requires_grad
 
 
@@ -55,12 +55,12 @@ def test_no_gradient_flows_to_the_random_numbers():
         ("batch", 1, lambda x: x[:, :4], "classes must have the shape"),
         ("batch", 2, lambda _: -1, "stored must be"),
         ("batch", 3, lambda _: -1, "rank must be"),
-        ("batch", 6, lambda x: x[:3], "new labels must have the shape"),
-        ("batch", 7, lambda x: x[:2], "crops must have the shape"),
-        ("batch", 8, lambda x: x.double(), "brightness must be torch.float32"),
-        ("batch", 9, lambda x: x[:2], "one value for each"),
-        ("batch", 11, lambda _: (0, 7), "three positive sizes"),
-        ("batch", 12, lambda _: torch.float64, "dtype must be one of"),
+        ("batch", 7, lambda x: x[:3], "new labels must have the shape"),
+        ("batch", 8, lambda x: x[:2], "crops must have the shape"),
+        ("batch", 9, lambda x: x.double(), "brightness must be torch.float32"),
+        ("batch", 10, lambda x: x[:2], "one value for each"),
+        ("batch", 12, lambda _: (0, 7), "three positive sizes"),
+        ("batch", 13, lambda _: torch.float64, "dtype must be one of"),
     ],
 )
 def test_direct_calls_are_checked(name, place, change, message):
@@ -73,10 +73,10 @@ def test_direct_calls_are_checked(name, place, change, message):
 def test_strided_and_misaligned_arguments_give_the_same_batch():
     arguments = sample_arguments("batch", "cpu")
     expected = torch.ops.tdmer.batch(*arguments)
-    for place in (0, 1, 6, 7, 8):
+    for place in (0, 1, 7, 8, 9):
         arguments[place] = torch.stack([arguments[place]] * 2, dim=-1)[..., 0]
-    shifted = bytearray(1) + arguments[4].numpy().tobytes()
-    arguments[4] = torch.frombuffer(shifted, dtype=torch.int64, offset=1)
+    shifted = bytearray(1) + arguments[5].numpy().tobytes()
+    arguments[5] = torch.frombuffer(shifted, dtype=torch.int64, offset=1)
     assert all(map(torch.equal, torch.ops.tdmer.batch(*arguments), expected))
 
 
@@ -88,6 +88,6 @@ def test_a_captured_batch_follows_its_inputs(backend):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = torch.ops.tdmer.batch(*arguments)
-    arguments[4].copy_(torch.tensor([1, 7, 2]))
+    arguments[5].copy_(torch.tensor([1, 7, 2]))
     graph.replay()
     assert all(map(torch.equal, captured, torch.ops.tdmer.batch(*arguments)))

@@ -124,7 +124,7 @@ class Case {
     const bool sound = type == OutputType::kUint8;
     const auto field = [&](int64_t value) { return sound ? value : or_wild<int64_t>(value); };
     const std::vector<ClassRow> classes = {
-        {7, field(0), field(kCount), field(0), field(pixels_.size())}};
+        {7, field(0), field(kCount), field(0), 0, field(pixels_.size())}};
     const std::vector<int64_t> new_labels(kCount, 8), index = {field(0), 3, field(4), 5, field(6)};
     const int64_t count = index.size();
 

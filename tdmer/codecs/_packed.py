@@ -1,0 +1,108 @@
+"""Some images' codes, end to end in one tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+OFFSET_BYTES = 4  # what a code of varying size pays for being found
+_NARROW_BYTES = 2**31  # from here on, offsets take eight bytes
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Codes of one size are the rows of `data`. Otherwise it is a vector, cut at `ends`."""
+
+    data: Tensor  # uint8
+    ends: Tensor | None = None  # int32, or int64 where that is too narrow
+
+    @classmethod
+    def of_sizes(cls, data: Tensor, sizes: Tensor) -> "Packed":
+        dtype = torch.int32 if len(data) < _NARROW_BYTES else torch.int64
+        return cls(data, sizes.cumsum(0, dtype=dtype))
+
+    @classmethod
+    def of_bytes(cls, codes: Sequence[bytes], device: torch.device) -> "Packed":
+        data = torch.from_numpy(np.frombuffer(bytearray().join(codes), dtype=np.uint8))
+        sizes = torch.tensor([len(code) for code in codes], dtype=torch.int64, device=data.device)
+        return cls.of_sizes(data, sizes).to(device)
+
+    @classmethod
+    def empty(cls, code_bytes: int | None) -> "Packed":
+        if code_bytes is None:
+            return cls.of_bytes([], torch.device("cpu"))
+        return cls(torch.empty((0, code_bytes), dtype=torch.uint8, device="cpu"))
+
+    @classmethod
+    def cat(cls, parts: Sequence["Packed"]) -> "Packed":
+        data = torch.cat([part.data for part in parts])
+        if parts[0].ends is None:
+            return cls(data)
+        return cls.of_sizes(data, torch.cat([part.sizes() for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.data if self.ends is None else self.ends)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.numel() + (0 if self.ends is None else self.ends.nbytes)
+
+    def to(self, device: torch.device | str, copy: bool = False) -> "Packed":
+        ends = None if self.ends is None else self.ends.to(device, copy=copy)
+        return Packed(self.data.to(device, copy=copy), ends)
+
+    def sizes(self) -> Tensor:
+        """Each code's bytes, without its offset, as int64."""
+        if self.ends is None:
+            return torch.full((len(self),), self.data.shape[1], device=self.device)
+        return self.ends.diff(prepend=self.ends.new_zeros(1)).long()
+
+    def spans(self, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Where the varying codes at `index`, or all of them, start and stop, as int64."""
+        assert self.ends is not None
+        if index is None:
+            return self.ends - self.sizes(), self.ends.long()
+        return self.ends[index - 1].long() * (index > 0), self.ends[index].long()
+
+    def take(self, index: Tensor) -> "Packed":
+        """A copy of the codes at these positions, which must be in range."""
+        index = index.to(self.device)
+        if self.ends is None:
+            return Packed(self.data[index])
+        return gather_spans(self.data, *self.spans(index))
+
+    def narrow(self, start: int, stop: int) -> "Packed":
+        """The codes from `start` up to `stop`, sharing their bytes."""
+        if self.ends is None:
+            return Packed(self.data[start:stop])
+        first, last = (int(self.ends[place - 1]) if place else 0 for place in (start, stop))
+        sizes = self.ends[start:stop].diff(prepend=self.ends.new_tensor([first]))
+        return Packed.of_sizes(self.data[first:last], sizes)
+
+    def split(self, counts: Sequence[int]) -> list["Packed"]:
+        stops = np.cumsum(counts, dtype=np.int64).tolist()
+        return [self.narrow(stop - count, stop) for count, stop in zip(counts, stops, strict=True)]
+
+    def prefix_within(self, budget: int) -> "Packed":
+        """As many of the first codes as fit into `budget` bytes, with their offsets."""
+        costs = self.sizes() + (0 if self.ends is None else OFFSET_BYTES)
+        return self.narrow(0, int((costs.cumsum(0) <= budget).sum()))
+
+    def as_bytes(self) -> list[bytes]:
+        data, sizes = self.data.flatten().cpu().numpy(), self.sizes().cpu().numpy()
+        stops = sizes.cumsum()
+        return [data[a:b].tobytes() for a, b in zip(stops - sizes, stops, strict=True)]
+
+
+def gather_spans(data: Tensor, starts: Tensor, stops: Tensor) -> Packed:
+    """Copy these ranges of a byte vector, each as one code."""
+    sizes = stops - starts
+    places = (stops - sizes.cumsum(0)).repeat_interleave(sizes)
+    places += torch.arange(len(places), device=data.device)
+    return Packed.of_sizes(data[places], sizes)

@@ -1,0 +1,47 @@
+"""The setting of a codec that reaches a compression ratio."""
+
+import functools
+from bisect import bisect_left
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs._base import Codec
+from tdmer.ops._layout import image_shape
+
+_SAMPLE_IMAGES, _SAMPLE_VALUES = 1000, 1 << 24
+_REACH = 1.1  # how far past the ends of the dial a wanted ratio may lie
+
+
+def sample_positions(count: int, image_values: int) -> Tensor:
+    """Evenly spread positions of enough images to tell a mean size."""
+    size = min(count, _SAMPLE_IMAGES, max(1, _SAMPLE_VALUES // image_values))
+    return torch.arange(size) * count // size
+
+
+def at_ratio(codec: Codec, images: Tensor, ratio: float) -> Codec:
+    """`codec`, set so that the images' bytes over their codes' come nearest to `ratio`."""
+    shape = image_shape(images)
+    dial = codec._dial(shape)
+    if dial is None:
+        raise ValueError(f"the {codec.name} codec has no rank or quality for a ratio to choose")
+    notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
+
+    def turned(notch: int) -> Codec:
+        return replace(codec, **{dial.parameter: round(dial.lowest + notch * dial.step, 6)})
+
+    @functools.cache
+    def reached(notch: int) -> float:
+        if size := turned(notch)._code_bytes(shape):
+            return images[0].numel() / size
+        return images.numel() / turned(notch)._encode(images).nbytes
+
+    first = bisect_left(notches, True, key=lambda notch: reached(notch) <= ratio)
+    best = min(notches[max(0, first - 1) : first + 1], key=lambda x: abs(reached(x) / ratio - 1))
+    if first in (0, len(notches)) and not 1 / _REACH <= reached(best) / ratio <= _REACH:
+        raise ValueError(
+            f"on these images {codec.name} reaches ratios from {reached(notches[-1]):.3g} "
+            f"to {reached(0):.3g}, not {ratio:g}"
+        )
+    return turned(best)

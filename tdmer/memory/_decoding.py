@@ -1,0 +1,35 @@
+"""Batches from an arena, whether or not the batch op can read its codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.memory._arena import CODED, Arena
+from tdmer.ops import Augment, Draws
+from tdmer.ops._batch import batch, output_type, prepare
+from tdmer.ops._checks import as_integers
+from tdmer.ops._layout import KIND_CODED, ImageShape
+
+
+def batch_from(
+    arena: Arena,
+    shape: ImageShape,
+    index: Any,
+    new: tuple[Any, Any] | None,
+    augment: Augment | None,
+    draws: Draws | None,
+    dtype: torch.dtype | None,
+    validate: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A codec without kernels decodes just this batch's rows, into the op's raw input."""
+    store = arena.store(shape)
+    if any(store.decoder) or not arena.table[:, CODED].any():
+        return batch(store, index, new, augment, draws, dtype, validate)
+    dtype = output_type(augment, dtype)
+    positions = as_integers(index, "index").to(store.arena.device)
+    images, labels, kinds = batch(store, positions, new, validate=validate)
+    found = arena.find_codes(positions, shape)
+    images[found.places] = arena.codec._decode(found.codes, shape, None)
+    labels[found.places], kinds[found.places] = found.labels, KIND_CODED
+    return prepare(images, augment=augment, draws=draws, dtype=dtype), labels, kinds
