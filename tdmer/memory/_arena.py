@@ -140,7 +140,7 @@ class Arena:
     def _cut(
         self, image_shape: ImageShape, quota: Quota, replaced: Collection[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The table and the segments' lengths, once each class has lost what `quota` cannot hold."""
+        """The table and the segments' lengths, without what `quota` cannot hold."""
         table, lengths = self.table.copy(), self._lengths.copy()
         table[:, RAW] = np.minimum(table[:, RAW], quota.raw)
         lengths[:, 0] = table[:, RAW] * math.prod(image_shape)

@@ -293,8 +293,9 @@ class ReplayMemory:
         if len(worst.raw) + len(worst.coded) == 0 or not self._reported_shortage:
             warnings.warn(
                 f"Too few images are within max_error={self._max_error}: candidates ran out in "
-                f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} coded "
-                f"exemplars in {worst.coded.nbytes} of {quota.room} bytes. To keep more, raise max_error or compress less.",
+                f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} "
+                f"coded exemplars in {worst.coded.nbytes} of {quota.room} bytes. To keep more, "
+                "raise max_error or compress less.",
                 stacklevel=3,
             )
             self._reported_shortage = True

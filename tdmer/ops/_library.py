@@ -201,8 +201,8 @@ reconstruct = _register(
 )
 batch = _register(
     "batch(Tensor arena, Tensor classes, SymInt stored, int rank, int inverse_step, Tensor index,"
-    " Tensor new_images, Tensor new_labels, Tensor? crops, Tensor? brightness, float[] scale, float[] bias,"
-    " int[] size, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
+    " Tensor new_images, Tensor new_labels, Tensor? crops, Tensor? brightness, float[] scale,"
+    " float[] bias, int[] size, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     _run_batch,
     _allocate_batch,
 )

@@ -106,10 +106,10 @@ def test_a_small_class_encodes_the_raw_images_that_no_longer_fit():
 
 def test_a_class_left_without_exemplars_is_always_reported():
     memory = tdmer.ReplayMemory(3 * RAW_BYTES, CODEC)
-    with pytest.warns(UserWarning, match="class 0 has 0 of"):
+    with pytest.warns(UserWarning, match="class 0 has 0 coded"):
         memory.add(tagged(range(3), noisy=True), [0] * 3)
     assert memory.counts()[0] == (1, 0)
-    with pytest.warns(UserWarning, match="class 0 has 0 of"):
+    with pytest.warns(UserWarning, match="class 0 has 0 coded"):
         memory.add(tagged([3]), [1])
     assert memory.counts() == {0: (0, 0), 1: (0, 1)}
     assert memory.sample(20)[1].tolist() == [1] * 20
@@ -144,7 +144,7 @@ def test_without_a_limit_exactly_the_quota_is_encoded_in_one_call(encoded):
 
 def test_running_out_of_candidates_is_reported_once():
     memory = memory_for(raw=0, coded=10, classes=2)
-    with pytest.warns(UserWarning, match="max_error=0.07.* class 4 has 3 of 20"):
+    with pytest.warns(UserWarning, match="max_error=0.07.* class 4 has 3 coded .* 105 of 700"):
         memory.add(tagged(range(30), noisy=torch.arange(30) >= 3), [4] * 30)
     with warnings.catch_warnings(action="error", category=UserWarning):
         memory.add(tagged(range(30), noisy=torch.arange(30) >= 1), [5] * 30)
