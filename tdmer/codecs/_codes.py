@@ -1,10 +1,13 @@
 """A packed batch of compressed images."""
 
+from collections.abc import Sequence
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tdmer.codecs._base import Codec, check_codec
+from tdmer.codecs._catalog import Catalog, make_catalog, parse_catalog
 from tdmer.codecs._cp import CP
 from tdmer.codecs._files import PathLike, Record, check_names, write_record
 from tdmer.codecs._packed import Packed
@@ -20,6 +23,7 @@ from tdmer.ops._checks import as_device, as_images, as_integers, check_positions
 from tdmer.ops._layout import ImageShape, image_shape
 
 DEFAULT_CODEC = CP()
+_NO_CATALOG = Catalog()
 
 
 class Codes:
@@ -28,12 +32,18 @@ class Codes:
     _kind = "codes"
 
     def __init__(
-        self, codec: Codec, image_shape: ImageShape, packed: Packed, errors: Tensor | None
+        self,
+        codec: Codec,
+        image_shape: ImageShape,
+        packed: Packed,
+        errors: Tensor | None,
+        catalog: Catalog = _NO_CATALOG,
     ) -> None:
         self._codec = codec
         self._image_shape = image_shape
         self._packed = packed
         self._errors = errors
+        self._catalog = catalog.to(packed.device)
 
     @property
     def codec(self) -> Codec:
@@ -58,6 +68,21 @@ class Codes:
         """Each image's ‖x − decoded‖ / max(‖x‖, 1). Files omit it, so it is None after loading."""
         return self._errors
 
+    @property
+    def labels(self) -> Tensor | None:
+        """Each image's class, as int64 on the codes' device. It is not part of `nbytes`."""
+        return self._catalog.labels
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """Each label's name."""
+        return self._catalog.class_names
+
+    @property
+    def file_names(self) -> list[str] | None:
+        """Each image's path below the folder that `tdmer compress` read."""
+        return self._catalog.file_names
+
     def __len__(self) -> int:
         return len(self._packed)
 
@@ -79,7 +104,7 @@ class Codes:
         """The same codes on `device`."""
         target = as_device(device)
         errors = None if self._errors is None else self._errors.to(target)
-        return Codes(self._codec, self._image_shape, self._packed.to(target), errors)
+        return Codes(self._codec, self._image_shape, self._packed.to(target), errors, self._catalog)
 
     def save(self, path: PathLike) -> None:
         """Write a file for `tdmer.load`, atomically."""
@@ -91,7 +116,7 @@ class Codes:
             "image_shape": list(self._image_shape),
             "sections": {"images": describe_section(self._codec, len(self))},
         }
-        return Record(fields, section_tensors("images", self._packed))
+        return Record(fields, section_tensors("images", self._packed) | self._catalog.tensors())
 
     @classmethod
     def _from_record(cls, record: Record, device: torch.device) -> "Codes":
@@ -101,14 +126,22 @@ class Codes:
         codec, count = parse_section(fields["sections"]["images"])
         shape = parse_image_shape(fields["image_shape"])
         code_bytes = codec._code_bytes(shape)
-        check_names(tensors, tensor_names("images", code_bytes), "tensors")
+        optional = tensors.keys() & set(Catalog._fields)
+        check_names(tensors, (*tensor_names("images", code_bytes), *optional), "tensors")
         packed = parse_codes(tensors, "images", count, code_bytes)
-        return cls(codec, shape, packed.to(device, copy=True), None)
+        return cls(codec, shape, packed.to(device, copy=True), None, parse_catalog(tensors, count))
 
 
-def compress(images: Tensor | ArrayLike, codec: Codec = DEFAULT_CODEC) -> Codes:
+def compress(
+    images: Tensor | ArrayLike,
+    codec: Codec = DEFAULT_CODEC,
+    *,
+    labels: Tensor | ArrayLike | None = None,
+    class_names: Sequence[str] | None = None,
+) -> Codes:
     """Encode uint8 (N, C, H, W) images, on the device where they are."""
     check_codec(codec)
     pixels = as_images(images)
     codec._code_bytes(image_shape(pixels))  # refuses a shape that the codec cannot store
-    return Codes(codec, image_shape(pixels), *codec._encode_and_measure(pixels))
+    catalog = make_catalog(len(pixels), labels, class_names)
+    return Codes(codec, image_shape(pixels), *codec._encode_and_measure(pixels), catalog)
