@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "models": set(),
     "learners": {"models"},
     "experiment": CORE | {"data", "models", "learners"},
-    "cli": CORE | {"data", "models", "learners", "experiment"},
+    "tools": CORE | {"data"},
+    "cli": CORE | {"data", "models", "learners", "experiment", "tools"},
 }
 
 

@@ -9,18 +9,21 @@ from typing import Any, NoReturn
 import typer
 
 from tdmer.cli._allocator import keep_freed_memory
+from tdmer.cli._compress import compress
 from tdmer.cli._demo import demo
 from tdmer.cli._doctor import doctor
+from tdmer.cli._inspect import inspect
 from tdmer.cli._run import run
 from tdmer.data._dataset import DataError
 from tdmer.experiment._errors import DivergenceError, SettingsError
+from tdmer.tools._errors import ToolError
 
 USER_ERROR = 2
 # typer does not export this class, which it takes from click or, in later releases, its own copy.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, doctor, run):
+for command in (demo, doctor, run, compress, inspect):
     app.command()(command)
 
 
@@ -41,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
     except _UsageError as error:
         _fail(error.format_message(), USER_ERROR)
-    except (SettingsError, DataError, MemoryError) as error:
+    except (SettingsError, DataError, ToolError, MemoryError) as error:
         _fail(str(error), USER_ERROR)
     except (DivergenceError, OSError) as error:
         _fail(str(error), 1)

@@ -36,11 +36,14 @@ class EncodedSplit:
 
     def read(self, rows: Tensor) -> Tensor:
         images = torch.empty(len(rows), 3, self.view.size, self.view.size, dtype=torch.uint8)
-        jobs = (Job(group, self.view) for group in self._groups(rows))
-        workers = self.workers if len(rows) > GROUP else 0
-        for index, pixels in enumerate(in_workers(render, jobs, workers)):
+        for index, pixels in enumerate(self.stream(rows)):
             images[index * GROUP : (index + 1) * GROUP] = pixels
         return images
+
+    def stream(self, rows: Tensor) -> Iterator[Tensor]:
+        """What `read` gives, `GROUP` images at a time."""
+        jobs = (Job(group, self.view) for group in self._groups(rows))
+        return in_workers(render, jobs, self.workers if len(rows) > GROUP else 0)
 
     def without_faults(self, rows: Tensor, workers: int) -> tuple["EncodedSplit", dict[str, str]]:
         """Decode `rows`. Returns the split without those that fail, and complaints by name."""

@@ -1,0 +1,181 @@
+"""`tdmer compress`."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from tdmer.cli._comparison import print_comparison
+from tdmer.cli._display import make_console
+from tdmer.codecs import Codes
+from tdmer.codecs._registry import CODECS
+from tdmer.experiment._errors import require_known
+from tdmer.experiment._plan import find_device
+from tdmer.ops._backends import backend_name
+from tdmer.tools._choice import describe_codec, fit_codec, make_codec
+from tdmer.tools._compare import compare_codecs
+from tdmer.tools._compress import compress_set
+from tdmer.tools._curve_plot import plot_curves
+from tdmer.tools._curves import default_sample_size
+from tdmer.tools._errors import ToolError
+from tdmer.tools._image_set import SPLITS, ImageSet, open_image_set
+from tdmer.tools._layouts import LAYOUTS
+from tdmer.tools._output import check_output, output_named_after, printable
+
+DEFAULT_CODEC = "sparse-tucker"
+_DEFAULT_WORKERS = min(8, os.cpu_count() or 1)
+
+
+def _flag(panel: str, description: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=description + ".", rich_help_panel=panel, **options)
+
+
+def compress(
+    path: Annotated[Path, typer.Argument(help="An image, a folder of images or a data set.")],
+    dataset: Annotated[
+        str | None, _flag("Data", "Layout, where it is not evident: " + ", ".join(LAYOUTS))
+    ] = None,
+    split: Annotated[
+        str | None, _flag("Data", "train (the default), val or test, if the data has splits")
+    ] = None,
+    image_size: Annotated[
+        int | None, _flag("Data", "Side of an image in pixels; by the data", metavar="N")
+    ] = None,
+    skip_damaged: Annotated[
+        bool, _flag("Data", "Leave out damaged images instead of stopping", "--skip-damaged")
+    ] = False,
+    codec: Annotated[
+        str | None, _flag("Codec", ", ".join(CODECS), show_default=DEFAULT_CODEC)
+    ] = None,
+    quality: Annotated[
+        float | None, _flag("Codec", "Quality, for a codec that has one", metavar="X")
+    ] = None,
+    rank: Annotated[
+        int | None, _flag("Codec", "Rank, for a codec that has one", metavar="N")
+    ] = None,
+    side: Annotated[
+        int | None, _flag("Codec", "Stored side, for a codec that downsamples", metavar="N")
+    ] = None,
+    ratio: Annotated[
+        float | None,
+        _flag("Codec", "Choose the quality, rank or side for this compression ratio", metavar="X"),
+    ] = None,
+    compare: Annotated[
+        bool, _flag("Comparing", "Measure and plot every codec instead of storing", "--compare")
+    ] = False,
+    images: Annotated[
+        int | None, _flag("Comparing", "Images to measure; by their size", metavar="N", min=1)
+    ] = None,
+    out: Annotated[
+        Path | None,
+        _flag("Run", "NAME.tdmer, or with --compare NAME-codecs.png or a .pdf", metavar="FILE"),
+    ] = None,
+    overwrite: Annotated[
+        bool, _flag("Run", "Replace the file if it exists", "--overwrite")
+    ] = False,
+    device: Annotated[
+        str, _flag("Run", "cpu, cuda, cuda:1, or auto for a GPU if there is one")
+    ] = "auto",
+    workers: Annotated[
+        int, _flag("Run", "Processes that read image files", metavar="N", min=0, max=1024)
+    ] = _DEFAULT_WORKERS,
+) -> None:
+    """Compress images into a .tdmer file, or compare the codecs on them."""
+    dials = {"quality": quality, "rank": rank, "side": side}
+    for kind, name, known in (
+        ("dataset", dataset, LAYOUTS),
+        ("split", split, SPLITS),
+        ("codec", codec if compare else codec or DEFAULT_CODEC, CODECS),
+    ):
+        if name is not None:
+            require_known(kind, name, known)
+    target, console = find_device(device), make_console()
+    path = path.expanduser()
+    out = (out or output_named_after(path, "-codecs.png" if compare else ".tdmer")).expanduser()
+    open_images = partial(open_image_set, path, dataset, split, image_size, workers)
+
+    if compare:
+        for flag, value in {"codec": codec, "ratio": ratio, **dials}.items():
+            if value is not None:
+                raise ToolError(f"--compare tries every codec and setting; leave out --{flag}")
+        check_output(out, path, overwrite, (".png", ".pdf"))
+        _compare(console, path, open_images(), images, skip_damaged, target, out)
+        return
+
+    if images is not None:
+        raise ToolError("--images is the size of the sample for --compare; give both or neither")
+    typed = {flag: value for flag, value in dials.items() if value is not None}
+    chosen = make_codec(codec or DEFAULT_CODEC, typed, ratio)
+    check_output(out, path, overwrite)
+    found = open_images()
+    chosen = fit_codec(chosen, found, ratio, target)
+    with console.status("Checking the images"):
+        found, complaints = found.without_damaged(skip_damaged)
+    _print_source(console, path, found, complaints)
+    console.print(f"Codec: {describe_codec(chosen)}, on {target} ({backend_name(target)})")
+    with _progress(console, "Encoding", len(found)) as advance:
+        codes, psnr = compress_set(found, chosen, target, advance)
+    check_output(out, path, overwrite)  # again, since encoding can take hours
+    codes.save(out)
+    _print_result(console, codes, psnr, out)
+
+
+def _compare(
+    console: Console,
+    path: Path,
+    found: ImageSet,
+    count: int | None,
+    skip_damaged: bool,
+    device: torch.device,
+    out: Path,
+) -> None:
+    sample, complaints = found.sample(count or default_sample_size(found.shape), skip_damaged)
+    _print_source(console, path, found, complaints)
+    place = f"{device} ({backend_name(device)}), threads: {torch.get_num_threads()}"
+    console.print(f"Measuring every codec on the same {len(sample):,} of them, on {place}")
+    with _progress(console, "Measuring", len(CODECS)) as advance:
+        comparison = compare_codecs(sample.to(device), advance)
+    print_comparison(console, comparison, prod(found.shape))
+    shape = "×".join(map(str, found.shape))
+    title = f"{path.resolve().name}: {len(sample):,} images of {shape}, on {place}"
+    plot_curves(comparison.curves, title, out)
+    console.print(printable(f"Wrote {out}"), soft_wrap=True)
+
+
+@contextmanager
+def _progress(console: Console, what: str, total: int) -> Iterator[Callable[[int], None]]:
+    with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+        yield partial(bar.advance, bar.add_task(what, total=total))
+
+
+def _print_source(console: Console, path: Path, found: ImageSet, complaints: Sequence[str]) -> None:
+    side, split = found.shape[-1], f", {found.split} split only" if found.split else ""
+    classes = "no labels" if found.class_names is None else f"classes: {len(found.class_names):,}"
+    lines = [f"{path}: read as {found.layout}{split}; images: {len(found):,}, {classes}"]
+    lines += [f"Skipping: {complaint}" for complaint in complaints]
+    view = "" if found.short_side is None else f", the centre at a short side of {found.short_side}"
+    lines.append(f"Size: {side}×{side} RGB{view}")
+    console.print("\n".join(map(printable, lines)), soft_wrap=True)
+
+
+def _print_result(console: Console, codes: Codes, psnr: float | None, out: Path) -> None:
+    each = codes.nbytes / len(codes)
+    order = "that of the data set's rows"
+    if (names := codes.file_names) is not None:
+        order = f"that of the file_names in the file, from {names[0]} to {names[-1]}"
+    lines = [
+        f"{len(codes):,} images in {codes.nbytes:,} bytes: {each:,.1f} an image, "
+        f"ratio {prod(codes.image_shape) / each:.2f}, "
+        + ("exact" if psnr is None else f"mean PSNR {psnr:.2f} dB"),
+        f"Order: {order}",
+        f"Wrote {out}: {out.stat().st_size:,} bytes with the header, labels and names",
+    ]
+    console.print("\n".join(map(printable, lines)), soft_wrap=True)

@@ -1,0 +1,105 @@
+"""`tdmer inspect`."""
+
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from tdmer.cli._display import make_console, make_table
+from tdmer.experiment._inventory import find_class_order
+from tdmer.memory import ReplayMemory
+from tdmer.tools._choice import describe_codec
+from tdmer.tools._contents import Contents, read_contents
+from tdmer.tools._output import check_output, output_named_after, printable
+from tdmer.tools._sheet import DEFAULT_IMAGES, MOST_IMAGES, draw_sheet
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="Saved codes, a saved memory or a checkpoint.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The contact sheet; NAME-sheet.png.", metavar="FILE")
+    ] = None,
+    images: Annotated[
+        int, typer.Option(help="Most images on the sheet.", metavar="N", min=0, max=MOST_IMAGES)
+    ] = DEFAULT_IMAGES,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the sheet if it exists.")
+    ] = False,
+) -> None:
+    """Describe a file that tdmer wrote, and draw some of its images."""
+    file = file.expanduser()
+    sheet = (out or output_named_after(file, "-sheet.png")).expanduser()
+    keep = out is None and sheet.exists() and not overwrite  # a second look is no mistake
+    if images and not keep:
+        check_output(sheet, file, overwrite, (".png",))
+    contents, console = read_contents(file, _names_by_label), make_console()
+    for name, value in _facts(contents):
+        console.print(f"{name:<16}{printable(value)}", soft_wrap=True)
+    _print_classes(console, contents)
+    if not images:
+        return
+    if not contents.store:
+        outcome = "There are no images to draw"
+    elif keep:
+        outcome = f"Kept the existing {sheet}; pass --overwrite to draw it anew"
+    else:
+        outcome = f"Wrote {sheet}, with {draw_sheet(contents, images, sheet)} of the images"
+    console.print(printable(outcome), soft_wrap=True)
+
+
+def _names_by_label(run: dict[str, Any]) -> list[str]:
+    names = run["inventory"]["class_names"]
+    return [names[number] for number in find_class_order(run["config"]["class_order"], names)]
+
+
+def _facts(contents: Contents) -> Iterator[tuple[str, str]]:
+    yield "File", f"{contents.path}, {contents.path.stat().st_size:,} bytes"
+    yield "Kind", contents.kind
+    yield "Format", str(contents.format)
+    if (run := contents.run) is not None:
+        learner, dataset = run["config"]["learner"], run["config"]["dataset"]
+        yield "Run", f"{learner} on {dataset}, finished tasks: {len(run['finished'])}"
+    if (store := contents.store) is None:
+        yield "Memory", "none"
+        return
+    yield "Codec", describe_codec(store.codec)
+    if store.image_shape is not None:
+        yield "Image shape", "×".join(map(str, store.image_shape))
+    raw = sum(len(row.raw) for row in contents.classes)
+    kinds = f": {raw:,} raw + {len(store) - raw:,} coded" * isinstance(store, ReplayMemory)
+    yield "Images", f"{len(store):,}{kinds}"
+    yield "Classes", f"{len(contents.classes):,}" if _has_labels(contents) else "no labels"
+    yield "Bytes", f"{store.nbytes:,}"
+    if len(store) and store.image_shape is not None:
+        yield "Bytes an image", f"{store.nbytes / len(store):,.1f}"
+        yield "Ratio", f"{len(store) * prod(store.image_shape) / store.nbytes:.2f}"
+    if isinstance(store, ReplayMemory):
+        share = "" if store.bytes_per_class is None else f" ({store.bytes_per_class:,} a class)"
+        used = f", {store.nbytes / store.budget_bytes:.1%} used" if store.budget_bytes else ""
+        yield "Budget", f"{store.budget_bytes:,} bytes{share}{used}"
+        yield "Raw fraction", f"{store.raw_fraction:g}"
+        yield "Max error", "no limit" if store.max_error is None else f"{store.max_error:g}"
+
+
+def _has_labels(contents: Contents) -> bool:
+    return all(row.label is not None for row in contents.classes)
+
+
+def _print_classes(console: Console, contents: Contents) -> None:
+    if not contents.classes or not _has_labels(contents):
+        return
+    names, is_memory = contents.class_names, isinstance(contents.store, ReplayMemory)
+    counted = ["Raw", "Coded"] if is_memory else ["Images"]
+    table = make_table([*["Class"] * (names is not None), "Label", *counted, "Bytes", "An image"])
+    for label, raw, coded, nbytes in contents.classes:
+        counts = [len(raw), len(coded)] if is_memory else [len(coded)]
+        table.add_row(
+            *([] if names is None or label is None else [printable(names[label])]),
+            str(label),
+            *(f"{count:,}" for count in (*counts, nbytes)),
+            f"{nbytes / sum(counts):,.1f}" if sum(counts) else "",
+        )
+    console.print(table)

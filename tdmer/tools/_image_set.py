@@ -1,0 +1,160 @@
+"""The images at a path, in the order in which they are stored."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdmer.codecs._catalog import Catalog, make_catalog
+from tdmer.data._dataset import TEST_SPLITS, DataError, DataOptions, Dataset, Split
+from tdmer.data._encoded import GROUP, EncodedSplit
+from tdmer.data._files import FileSources, find_images, holds_images, plain_name
+from tdmer.data._folder import list_files
+from tdmer.data._protocols import protocol_for
+from tdmer.data._registry import DATASETS
+from tdmer.ops._layout import ImageShape
+from tdmer.tools._errors import ToolError
+from tdmer.tools._layouts import UNLABELLED, named_test_splits, recognise
+
+SPLITS = ("train", *TEST_SPLITS)
+_PIECE_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    root: Path  # what file names are relative to
+    layout: str
+    shape: ImageShape
+    images: Split
+    class_names: Sequence[str] | None
+    split: str | None = None  # None if the data has no splits, and so is taken whole
+
+    def __len__(self) -> int:
+        return len(self.images.classes)
+
+    @property
+    def short_side(self) -> int | None:
+        """To what an image is resized before its centre is cropped, if it is."""
+        return self.images.view.short_side if isinstance(self.images, EncodedSplit) else None
+
+    def without_damaged(self, skip: bool) -> tuple["ImageSet", list[str]]:
+        """Decode every image. Returns the sound ones and, with `skip`, what ails each other."""
+        images, complaints = _sound(self.images, skip)
+        return replace(self, images=images), complaints
+
+    def sample(self, count: int, skip_damaged: bool) -> tuple[Tensor, list[str]]:
+        """Up to `count` images, the same each time, and what ails those that were left out."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        rows = order[:count].sort().values
+        if not isinstance(self.images, EncodedSplit):
+            return self.images.read(rows), []
+        numbers, classes = self.images.numbers[rows.numpy()], self.images.classes[rows]
+        chosen = replace(self.images, numbers=numbers, classes=classes)
+        images, complaints = _sound(chosen, skip_damaged)
+        return images.read(torch.arange(len(images.classes))), complaints
+
+    def pieces(self) -> Iterator[Tensor]:
+        """All the images in order, a few megabytes at a time."""
+        rows, groups = torch.arange(len(self)), max(1, _PIECE_VALUES // (GROUP * prod(self.shape)))
+        if isinstance(self.images, EncodedSplit):
+            stream = self.images.stream(rows)
+            while piece := list(islice(stream, groups)):
+                yield torch.cat(piece)
+        else:
+            yield from map(self.images.read, rows.split(groups * GROUP))
+
+    def catalog(self) -> Catalog:
+        images, file_names = self.images, None
+        if isinstance(images, EncodedSplit) and isinstance(images.sources, FileSources):
+            paths = (Path(str(file.content)) for file in images.sources.scan(images.numbers))
+            file_names = [plain_name(path.relative_to(self.root).as_posix()) for path in paths]
+        labels = None if self.class_names is None else images.classes
+        return make_catalog(len(self), labels, self.class_names, file_names)
+
+
+def open_image_set(
+    path: Path,
+    layout: str | None = None,
+    split: str | None = None,
+    image_size: int | None = None,
+    workers: int = 0,
+) -> ImageSet:
+    """List the images of one of `SPLITS`: by default the training images, or all that there are."""
+    if not path.exists():
+        raise ToolError(f"{path} does not exist")
+    if layout is None:
+        layout = recognise(path)
+        if layout == "folder" and holds_images(path):
+            warnings.warn(
+                f"the images directly in {path} have no class and are left out; "
+                f"--dataset {UNLABELLED} takes every image, without labels",
+                stacklevel=2,
+            )
+    if layout == UNLABELLED:
+        found = _open_unlabelled(path, image_size, workers)
+    else:
+        dataset = DATASETS[layout](DataOptions(path, image_size, workers=workers))
+        found = _choose_split(dataset, path, layout, split or "train")
+    if found.split is None and split is not None:
+        raise ToolError(f"{path} has no splits; leave out --split to take all its images")
+    if image_size not in (None, found.shape[-1]):
+        raise ToolError(
+            f"--image-size is {image_size}, but {layout} comes only at {found.shape[-1]}"
+        )
+    if len(found) == 0:
+        raise ToolError(f"{path} holds no {split + ' ' if split else ''}images")
+    return found
+
+
+def _open_unlabelled(path: Path, image_size: int | None, workers: int) -> ImageSet:
+    root, names = (path, list(find_images(path))) if path.is_dir() else (path.parent, [path.name])
+    listing = list_files(root, [names])
+    view = protocol_for(listing, image_size).view
+    classes = torch.from_numpy(listing.classes)
+    images = EncodedSplit(listing.sources, listing.numbers, classes, view, workers)
+    return ImageSet(root, UNLABELLED, (3, view.size, view.size), images, None)
+
+
+def _choose_split(dataset: Dataset, path: Path, layout: str, split: str) -> ImageSet:
+    train, test = dataset.train, dataset.test
+    found = ImageSet(path, layout, dataset.image_shape, train, list(dataset.class_names), split)
+    if (
+        isinstance(train, EncodedSplit)
+        and isinstance(test, EncodedSplit)
+        and train.sources is test.sources
+    ):  # only a hold-out
+        numbers = np.concatenate([train.numbers, test.numbers])
+        order = numbers.argsort()
+        classes = torch.cat([train.classes, test.classes])[order]
+        whole = replace(train, numbers=numbers[order], classes=classes)
+        return replace(found, images=whole, split=None)
+    if split == "train":
+        return found
+    if split in (named := named_test_splits(path, layout))[1:]:
+        raise ToolError(
+            f"{path} has both {named[0]} and {split} images, and --split reaches only "
+            f"{named[0]}; give the path of the {split} images themselves"
+        )
+    return replace(found, images=test)
+
+
+def _sound(images: Split, skip: bool) -> tuple[Split, list[str]]:
+    if not isinstance(images, EncodedSplit) or images.trusted:
+        return images, []
+    rows = torch.arange(len(images.classes))
+    kept, faults = images.without_faults(rows, images.workers if len(rows) > GROUP else 0)
+    complaints = list(faults.values())
+    if len(kept.classes) == 0:
+        raise DataError(f"no image can be used: {complaints[0]}")
+    if complaints and not skip:
+        raise DataError(
+            f"{len(complaints)} of the images cannot be used; repair or remove them, or pass "
+            "--skip-damaged: " + "; ".join(complaints)
+        )
+    return kept, complaints

@@ -1,0 +1,56 @@
+"""Telling how a path's images are laid out."""
+
+import re
+from pathlib import Path
+
+from tdmer.data._cifar import CIFAR_10, CIFAR_100
+from tdmer.data._dataset import TEST_SPLITS
+from tdmer.data._files import find_images, is_clutter, subfolders
+from tdmer.data._registry import DATASETS
+from tdmer.tools._errors import ToolError
+
+UNLABELLED = "images"  # one image, or those at any depth of a folder
+LAYOUTS = (*(name for name in DATASETS if name != "photos"), UNLABELLED)  # photos has no path
+_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz", ".zip")
+
+
+def recognise(path: Path) -> str:
+    """The one of `LAYOUTS` that the file or folder has."""
+    if not path.is_dir():
+        if path.suffix.lower() in _ARCHIVES:
+            raise ToolError(f"{path} is an archive; unpack it, and give its folder")
+        return "parquet" if path.suffix.lower() == ".parquet" else UNLABELLED
+
+    found = [
+        name
+        for name, variant in (("cifar100", CIFAR_100), ("cifar10", CIFAR_10))
+        if path.name == variant.archive_folder or (path / variant.archive_folder).is_dir()
+    ]
+    if _parquet_files(path):
+        found.append("parquet")
+    if (path / "val" / "val_annotations.txt").is_file() or (path / "tiny-imagenet-200").is_dir():
+        found.append("tiny-imagenet")
+    elif any(any(find_images(folder)) for folder in subfolders(path)):
+        found.append("folder")
+    elif any(find_images(path)):
+        found.append(UNLABELLED)
+
+    if not found:
+        raise ToolError(f"{path} holds no images, Parquet files or unpacked CIFAR archive")
+    if len(found) > 1:
+        raise ToolError(f"{path} can be read as {' or '.join(found)}; choose one with --dataset")
+    return found[0]
+
+
+def named_test_splits(path: Path, layout: str) -> list[str]:
+    """The names of test splits that occur in a data set's folder, the one in use first."""
+    if layout == "parquet":
+        words = re.findall("[a-z]+", " ".join(map(str, _parquet_files(path))).lower())
+    else:
+        words = [folder.name.lower() for folder in subfolders(path)]
+    return [name for name in TEST_SPLITS if name in words]
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    paths = (path.relative_to(folder) for path in folder.rglob("*.parquet"))
+    return [path for path in paths if not any(map(is_clutter, path.parts))]
