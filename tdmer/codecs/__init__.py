@@ -1,8 +1,26 @@
 """Image codecs, packed batches of compressed images, and the file container."""
 
+from tdmer.codecs._avif import AVIF
 from tdmer.codecs._base import Codec
+from tdmer.codecs._cim import CIM
+from tdmer.codecs._cim_cam import CIMCam
 from tdmer.codecs._codes import Codes, compress
 from tdmer.codecs._cp import CP
+from tdmer.codecs._downsample import Downsample
+from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._raw import Raw
+from tdmer.codecs._webp import WebP
 
-__all__ = ["CP", "Codec", "Codes", "Raw", "compress"]
+__all__ = [
+    "AVIF",
+    "CIM",
+    "CP",
+    "JPEG",
+    "CIMCam",
+    "Codec",
+    "Codes",
+    "Downsample",
+    "Raw",
+    "WebP",
+    "compress",
+]

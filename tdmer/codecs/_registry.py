@@ -1,10 +1,22 @@
 """Codecs by the name that files and settings use."""
 
+from tdmer.codecs._avif import AVIF
 from tdmer.codecs._base import Codec
+from tdmer.codecs._cim import CIM
+from tdmer.codecs._cim_cam import CIMCam
 from tdmer.codecs._cp import CP
+from tdmer.codecs._downsample import Downsample
+from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._raw import Raw
+from tdmer.codecs._webp import WebP
 
 CODECS: dict[str, type[Codec]] = {
     Raw.name: Raw,
     CP.name: CP,
+    JPEG.name: JPEG,
+    WebP.name: WebP,
+    AVIF.name: AVIF,
+    Downsample.name: Downsample,
+    CIM.name: CIM,
+    CIMCam.name: CIMCam,
 }

@@ -1,0 +1,50 @@
+"""The codec that keeps the AV1 frame of an AVIF file."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from PIL import Image
+
+from tdmer.codecs._avif_header import file_around, frame_of, stream_around, stream_of
+from tdmer.codecs._base import Dial
+from tdmer.codecs._pillow import PillowCodec, read_file, write_file
+from tdmer.ops._layout import ImageShape
+
+_SPEED = 4
+_AOM_OPTIONS = {"tune": "psnr", "enable-cdef": "1", "sb-size": "64"}
+# Starts a code that holds all its OBUs, for an encoder whose sequence header is not ours. A frame
+# starts so only if it turns off the adaptation of probabilities, and is then stored this way too.
+_WHOLE_STREAM = b"\x80"
+
+
+@dataclass(frozen=True)
+class AVIF(PillowCodec):
+    """AVIF at 4:4:4, tuned for PSNR. `quality` is from 0 to 100; encoding rounds a fraction."""
+
+    name: ClassVar[str] = "avif"
+    _feature: ClassVar[str] = "avif"
+
+    def _encode_picture(self, picture: Image.Image) -> bytes:
+        channels = len(picture.getbands())
+        file = write_file(
+            picture,
+            "AVIF",
+            quality=round(self.quality),
+            subsampling="4:0:0" if channels == 1 else "4:4:4",
+            range="full",
+            codec="aom",
+            speed=_SPEED,
+            max_threads=1,
+            autotiling=False,
+            advanced=_AOM_OPTIONS,
+        )
+        stream = stream_of(file)
+        frame = frame_of(stream, (channels, picture.height, picture.width))
+        return _WHOLE_STREAM + stream if frame is None or frame.startswith(_WHOLE_STREAM) else frame
+
+    def _decode_picture(self, code: bytes, shape: ImageShape) -> Image.Image:
+        stream = code[1:] if code.startswith(_WHOLE_STREAM) else stream_around(code, shape)
+        return read_file(file_around(stream, shape), "AVIF", shape[0])
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("quality", 0, 100)

@@ -1,0 +1,65 @@
+"""The codec that keeps the centre of an image, and the rest at a lower resolution."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs._base import Codec, Dial
+from tdmer.codecs._box_layout import box_layout, candidate_pixels
+from tdmer.codecs._downsample import shrunk_shape
+from tdmer.codecs._packed import Packed
+from tdmer.ops._checks import MAX_SIDE, check_integer, check_number
+from tdmer.ops._layout import ImageShape, image_shape
+
+
+@dataclass(frozen=True)
+class CIM(Codec):
+    """A centre box kept intact, on a background down-sampled by nearest neighbour.
+
+    `box` is the box's share of each side. `side` is the background's longer side; None halves it.
+    """
+
+    name: ClassVar[str] = "cim"
+
+    side: int | None = None
+    box: float = 0.5
+
+    def __post_init__(self) -> None:
+        if self.side is not None:
+            object.__setattr__(self, "side", check_integer(self.side, "side", 1, MAX_SIDE))
+        object.__setattr__(self, "box", check_number(self.box, "box", 0, 1))
+
+    def _code_bytes(self, shape: ImageShape) -> int | None:
+        kept, _ = self._centre_layout(shape, torch.device("cpu"))
+        return shape[0] * int(kept.sum())
+
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        shape = image_shape(images)
+        kept, _ = self._centre_layout(shape, images.device)
+        pixels = candidate_pixels(shape, self._grid(shape), images.device)[kept[0]]
+        return Packed(images.flatten(2).mT[:, pixels].flatten(1).contiguous())
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        rows = codes.data if index is None else codes.data[index]
+        _, places = self._centre_layout(shape, codes.device)
+        sources = places * shape[0] + torch.arange(shape[0], device=codes.device)[:, None]
+        return rows.index_select(1, sources.flatten()).unflatten(1, shape)
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("side", 1, max(shape[1:]))
+
+    def _grid(self, shape: ImageShape) -> tuple[int, int]:
+        if self.side is None:
+            return (shape[1] + 1) // 2, (shape[2] + 1) // 2
+        return shrunk_shape(shape, self.side)[1:]
+
+    def _centre_box(self, shape: ImageShape, device: torch.device) -> Tensor:
+        """As (1, 4). It starts on an even pixel, so as to cover whole cells of the default grid."""
+        sizes = [max(1, int(side * self.box + 0.5)) for side in shape[1:]]
+        starts = [(side - size) // 4 * 2 for side, size in zip(shape[1:], sizes, strict=True)]
+        return torch.tensor([starts + sizes], device=device)
+
+    def _centre_layout(self, shape: ImageShape, device: torch.device) -> tuple[Tensor, Tensor]:
+        return box_layout(self._centre_box(shape, device), shape, self._grid(shape))

@@ -1,0 +1,91 @@
+"""CIM with a box of each image's own."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs._box_layout import box_layout, candidate_pixels
+from tdmer.codecs._cim import CIM
+from tdmer.codecs._files import RESTORE
+from tdmer.codecs._packed import Packed
+from tdmer.codecs._slices import batch_slices
+from tdmer.ops._layout import ImageShape, image_shape
+
+_DAMAGED = f"A cim-cam code is damaged: its box does not suit its length or the image. {RESTORE}"
+
+
+@dataclass(frozen=True)
+class CIMCam(CIM):
+    """CIM with the box that a run finds for each image. Without one it takes the centre box."""
+
+    name: ClassVar[str] = "cim-cam"
+    _wants_boxes: ClassVar[bool] = True
+
+    def _code_bytes(self, shape: ImageShape) -> None:
+        return None
+
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        shape, device = image_shape(images), images.device
+        if boxes is None:
+            boxes = self._centre_box(shape, device).expand(len(images), 4)
+        if boxes.shape != (len(images), 4) or not _lie_within(boxes, shape):
+            raise ValueError(
+                "Each image needs one box of top, left, height and width that lies within it."
+            )
+        boxes, grid = boxes.to(device, torch.int64), self._grid(shape)
+        pixels = candidate_pixels(shape, grid, device)
+        parts = [Packed.empty(None).to(device)]
+        for part in batch_slices(len(images), math.prod(shape)):
+            corners = _write_corners(boxes[part], shape)
+            values = torch.cat([corners, images[part].flatten(2).mT[:, pixels].flatten(1)], dim=1)
+            kept = box_layout(boxes[part], shape, grid)[0].repeat_interleave(shape[0], dim=1)
+            kept = torch.cat([kept.new_ones(corners.shape), kept], dim=1)
+            parts.append(Packed.of_sizes(values[kept], kept.sum(1)))
+        return Packed.cat(parts)
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        starts, stops = codes.spans(index)
+        head = 4 * _corner_bytes(shape)
+        if (stops - starts < head).any():
+            raise ValueError(_DAMAGED)
+        corners = codes.data[starts[:, None] + torch.arange(head, device=codes.device)]
+        boxes = _read_corners(corners, shape)
+        if not _lie_within(boxes, shape):
+            raise ValueError(_DAMAGED)
+        images = codes.data.new_empty((len(starts), *shape))
+        channels = torch.arange(shape[0], device=codes.device)[:, None]
+        for part in batch_slices(len(starts), math.prod(shape)):
+            kept, places = box_layout(boxes[part], shape, self._grid(shape))
+            first = starts[part] + head
+            if (first + shape[0] * kept.sum(1) != stops[part]).any():
+                raise ValueError(_DAMAGED)
+            sources = (first[:, None] + shape[0] * places)[:, None] + channels
+            images[part] = codes.data.take(sources).unflatten(2, shape[1:])
+        return images
+
+
+def _lie_within(boxes: Tensor, shape: ImageShape) -> bool:
+    starts, sizes = boxes[:, :2], boxes[:, 2:]
+    fits = (starts >= 0) & (sizes >= 1) & (starts + sizes <= boxes.new_tensor(shape[1:]))
+    return bool(fits.all())
+
+
+def _corner_bytes(shape: ImageShape) -> int:
+    return 1 if max(shape[1:]) <= 256 else 2
+
+
+def _write_corners(boxes: Tensor, shape: ImageShape) -> Tensor:
+    """The first row and column, then the last, little-endian."""
+    corners = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:] - 1], dim=1)
+    digits = torch.stack([corners % 256, corners // 256], dim=2)
+    return digits[..., : _corner_bytes(shape)].flatten(1).to(torch.uint8)
+
+
+def _read_corners(data: Tensor, shape: ImageShape) -> Tensor:
+    corners = data.long()
+    if _corner_bytes(shape) == 2:
+        corners = corners[:, ::2] + 256 * corners[:, 1::2]
+    return torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2] + 1], dim=1)

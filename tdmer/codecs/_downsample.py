@@ -1,0 +1,56 @@
+"""The codec that keeps a smaller image."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.codecs._base import Codec, Dial
+from tdmer.codecs._packed import Packed
+from tdmer.codecs._slices import batch_slices
+from tdmer.ops._checks import MAX_SIDE, check_integer
+from tdmer.ops._layout import ImageShape, image_shape
+
+
+@dataclass(frozen=True)
+class Downsample(Codec):
+    """The image with its longer side shrunk to `side`. Bilinear and antialiased, both ways."""
+
+    name: ClassVar[str] = "downsample"
+
+    side: int = 16
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "side", check_integer(self.side, "side", 1, MAX_SIDE))
+
+    def _code_bytes(self, shape: ImageShape) -> int:
+        return math.prod(shrunk_shape(shape, self.side))
+
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        return Packed(_resize(images, shrunk_shape(image_shape(images), self.side)).flatten(1))
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        rows = codes.data if index is None else codes.data[index]
+        return _resize(rows.unflatten(1, shrunk_shape(shape, self.side)), shape)
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("side", 1, max(shape[1:]))
+
+
+def shrunk_shape(shape: ImageShape, side: int) -> ImageShape:
+    """The longer side is at most `side`, and the other in proportion, rounded half up."""
+    channels, *sides = shape
+    longer = max(sides)
+    height, width = (max(1, (2 * n * min(side, longer) + longer) // (2 * longer)) for n in sides)
+    return channels, height, width
+
+
+def _resize(images: Tensor, shape: ImageShape) -> Tensor:
+    resized = images.new_empty((len(images), *shape))
+    for part in batch_slices(len(images), max(math.prod(shape), images.shape[1:].numel())):
+        pixels = images[part].to(torch.float32, memory_format=torch.contiguous_format)
+        resized[part] = F.interpolate(pixels, shape[1:], mode="bilinear", antialias=True).round_()
+    return resized

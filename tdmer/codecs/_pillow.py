@@ -1,0 +1,77 @@
+"""What the codecs that go through Pillow share."""
+
+import io
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image, features
+from torch import Tensor
+
+from tdmer.codecs._base import Codec
+from tdmer.codecs._files import RESTORE
+from tdmer.codecs._packed import Packed
+from tdmer.ops._checks import check_number
+from tdmer.ops._layout import ImageShape
+
+MODES = {1: "L", 3: "RGB"}  # by the number of channels
+
+
+@dataclass(frozen=True)
+class PillowCodec(Codec):
+    """An image format, less the headers that all images share. It works on the CPU."""
+
+    _feature: ClassVar[str]  # the library's name in PIL.features
+    _lowest_quality: ClassVar[int] = 0
+
+    quality: float = 75
+
+    def __post_init__(self) -> None:
+        quality = check_number(self.quality, "quality", self._lowest_quality, 100)
+        object.__setattr__(self, "quality", int(quality) if quality.is_integer() else quality)
+
+    @abstractmethod
+    def _encode_picture(self, picture: Image.Image) -> bytes: ...
+
+    @abstractmethod
+    def _decode_picture(self, code: bytes, shape: ImageShape) -> Image.Image: ...
+
+    def _code_bytes(self, shape: ImageShape) -> None:
+        if shape[0] not in MODES:
+            raise ValueError(
+                f"The {self.name} codec takes grey or RGB images, not {shape[0]} channels. "
+                "Use tdmer.CP, which takes any number."
+            )
+        if not features.check(self._feature):
+            raise ValueError(
+                f"This build of Pillow lacks {self.name}. Install one of its wheels from PyPI."
+            )
+
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        arrays = images.cpu().permute(0, 2, 3, 1).squeeze(3).numpy()
+        codes = [self._encode_picture(Image.fromarray(array)) for array in arrays]
+        return Packed.of_bytes(codes, images.device)
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        channels, height, width = shape
+        chosen = (codes if index is None else codes.take(index)).as_bytes()
+        images = np.empty((len(chosen), *shape), dtype=np.uint8)
+        for image, code in zip(images, chosen, strict=True):
+            try:
+                pixels = np.frombuffer(self._decode_picture(code, shape).tobytes(), np.uint8)
+                image[:] = pixels.reshape(height, width, channels).transpose(2, 0, 1)
+            except (EOFError, OSError, RuntimeError, SyntaxError, ValueError) as error:
+                raise ValueError(f"A {self.name} code is damaged ({error}). {RESTORE}") from error
+        return torch.from_numpy(images).to(codes.device)
+
+
+def write_file(picture: Image.Image, kind: str, **options: Any) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def read_file(file: bytes, kind: str, channels: int) -> Image.Image:
+    return Image.open(io.BytesIO(file), formats=[kind]).convert(MODES[channels])
