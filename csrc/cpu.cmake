@@ -3,7 +3,8 @@ set(cpu_dir ${CMAKE_CURRENT_LIST_DIR}/cpu)
 add_library(tdmer_cpu STATIC ${cpu_dir}/dispatch.cpp)
 target_include_directories(tdmer_cpu PUBLIC ${cpu_dir}/..)
 
-set(isa_sources batch.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp reconstruct.cpp)
+set(isa_sources batch.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp reconstruct.cpp
+                sparse_decode.cpp sparse_encode.cpp)
 list(TRANSFORM isa_sources PREPEND ${cpu_dir}/)
 
 function(add_instruction_set name)
@@ -16,10 +17,10 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 -mavx2 -mfma)
+  add_instruction_set(avx2 -mavx2 -mfma -mbmi2)
   # GCC 12 warns about the undefined vectors in its own AVX-512 headers.
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -Wno-uninitialized
-                      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2
+                      -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_compile_definitions(tdmer_cpu PRIVATE TDMER_X86_LEVELS)
 endif()
 

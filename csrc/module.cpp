@@ -16,7 +16,7 @@ namespace {
 
 using Address = int64_t;
 using LaunchFields = std::array<int64_t, 3>;
-using ShapeFields = std::array<int64_t, 4>;
+using ShapeFields = std::array<int64_t, 5>;
 using ImageFields = std::array<int64_t, 6>;
 using RecipeFields = std::array<int64_t, 3>;
 
@@ -26,7 +26,7 @@ T* at(Address address) {
 }
 
 Launch launch_of(const LaunchFields& f) { return {int(f[0]), at<void>(f[1]), at<void>(f[2])}; }
-Shape shape_of(const ShapeFields& f) { return {f[0], f[1], f[2], f[3]}; }
+Shape shape_of(const ShapeFields& f) { return {f[0], f[1], f[2], f[3], f[4]}; }
 Images images_of(const ImageFields& f) { return {at<uint8_t>(f[0]), f[1], f[2], f[3], f[4], f[5]}; }
 Recipe recipe_of(const RecipeFields& f) { return {at<float>(f[0]), at<Sweep>(f[1]), f[2]}; }
 
@@ -63,10 +63,10 @@ void reconstruct(const KernelTable& kernels, LaunchFields launch, ShapeFields sh
 
 void batch(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, int64_t count,
            Address index, Address arena, int64_t arena_bytes, Address classes, int64_t class_count,
-           int64_t stored, ImageFields new_images, Address new_labels, Address crops,
-           Address brightness, const std::vector<float>& scale, const std::vector<float>& bias,
-           int64_t out_height, int64_t out_width, int out_type, Address out, Address labels,
-           Address kinds) {
+           int64_t stored, Address tables, ImageFields new_images, Address new_labels,
+           Address crops, Address brightness, const std::vector<float>& scale,
+           const std::vector<float>& bias, int64_t out_height, int64_t out_width, int out_type,
+           Address out, Address labels, Address kinds) {
   BatchParams params{};
   params.shape = shape_of(shape);
   params.count = count;
@@ -76,6 +76,7 @@ void batch(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, i
   params.classes = at<ClassRow>(classes);
   params.class_count = class_count;
   params.stored = stored;
+  params.tables = at<sparse::Tables>(tables);
   params.new_images = images_of(new_images);
   params.new_labels = at<int64_t>(new_labels);
   params.crops = at<Crop>(crops);
@@ -89,6 +90,22 @@ void batch(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, i
   params.labels = at<int64_t>(labels);
   params.kinds = at<Kind>(kinds);
   kernels.batch(params, launch_of(launch));
+}
+
+void sparse_encode(const KernelTable& kernels, LaunchFields launch, ShapeFields shape,
+                   Address tables, ImageFields images, Address slots, Address lengths) {
+  kernels.sparse_encode({shape_of(shape), at<sparse::Tables>(tables), images_of(images),
+                         at<uint8_t>(slots), at<int32_t>(lengths)},
+                        launch_of(launch));
+}
+
+void sparse_decode(const KernelTable& kernels, LaunchFields launch, ShapeFields shape,
+                   Address tables, int64_t count, Address data, int64_t data_bytes, Address starts,
+                   Address stops, Address images, Address damaged, Address levels) {
+  kernels.sparse_decode({shape_of(shape), at<sparse::Tables>(tables), count, at<uint8_t>(data),
+                         data_bytes, at<int64_t>(starts), at<int64_t>(stops), at<uint8_t>(images),
+                         at<uint8_t>(damaged), at<int32_t>(levels)},
+                        launch_of(launch));
 }
 
 }  // namespace
@@ -105,10 +122,13 @@ PYBIND11_MODULE(_native, module) {
       .def("encode", encode, without_gil)
       .def("quantize", quantize, without_gil)
       .def("reconstruct", reconstruct, without_gil)
-      .def("batch", batch, without_gil);
+      .def("batch", batch, without_gil)
+      .def("sparse_encode", sparse_encode, without_gil)
+      .def("sparse_decode", sparse_decode, without_gil);
   module.def("cpu_kernels", cpu::kernels, py::return_value_policy::copy);
 #ifdef TDMER_WITH_CUDA
   module.def("cuda_kernels", cuda::kernels, py::return_value_policy::copy);
 #endif
+  module.attr("sparse_tables_bytes") = sizeof(sparse::Tables);
   module.attr("has_cuda") = py::hasattr(module, "cuda_kernels");
 }

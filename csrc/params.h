@@ -1,5 +1,5 @@
 // The whole interface of the kernels: one plain struct per op, and a table of entry points that
-// each backend fills. tdmer/ops/_twin.py defines the arithmetic.
+// each backend fills. The twins in tdmer/ops/ define the arithmetic.
 //
 // An image is x[c][h][w] = sum over r of a_r[c] * b_r[h] * c_r[w]. Component r is stored as a row:
 //   float factors   a_r, b_r, c_r                                   C + H + W floats
@@ -11,9 +11,11 @@
 
 #include <cstdint>
 
+#include "sparse_format.h"
+
 namespace tdmer {
 
-// The caller sends larger shapes to the torch twin.
+// The caller sends larger shapes to the torch twin, except for the two SparseTucker ops.
 constexpr int kMaxChannels = 4;
 constexpr int kMaxSide = 1024;
 constexpr int kMaxRank = 128;
@@ -27,7 +29,8 @@ constexpr float kNegligible = 1e-12f;   // a column of smaller squared norm ends
 
 struct Shape {
   int64_t channels, height, width;
-  int64_t rank;  // 0 in a batch without coded exemplars
+  int64_t rank;              // of CP codes, or 0
+  int64_t inverse_step = 0;  // of SparseTucker codes, or 0
 };
 
 // A uint8 (count, C, H, W) tensor with any non-negative strides.
@@ -79,8 +82,31 @@ struct ReconstructParams {
   uint8_t* images;       // [count][C][H][W]
 };
 
+// Any shape of up to 1,024 channels, sides of 16,384 and 2^28 values.
+struct SparseEncodeParams {
+  Shape shape;
+  const sparse::Tables* tables;
+  Images images;
+  uint8_t* slots;    // [count][streams][the first stream's capacity], each written up to its length
+  int32_t* lengths;  // [count][streams]
+};
+
+// No span and no byte is trusted. The pixels and levels of a damaged code are unspecified.
+struct SparseDecodeParams {
+  Shape shape;
+  const sparse::Tables* tables;
+  int64_t count;
+  const uint8_t* data;
+  int64_t data_bytes;
+  const int64_t *starts, *stops;  // [count], each code's span in `data`
+  uint8_t* images;                // [count][C][H][W]
+  uint8_t* damaged;               // [count], zeros that become 1
+  int32_t* levels;  // null, or zeros that become the core: [count][C][H][W] in whole tiles
+};
+
 // Where one class lies in a memory's arena. Rows are sorted by `first`. A class's positions run
-// to the next row's `first`: its raw [C][H][W] images, then its codes.
+// to the next row's `first`: its raw [C][H][W] images, then its codes. For SparseTucker,
+// `ends_offset` locates an unaligned int32 for each code: its end, counted from `coded_offset`.
 struct ClassRow {
   int64_t label, first, raw_count, raw_offset, ends_offset, coded_offset;
 };
@@ -96,6 +122,7 @@ enum class OutputType : int32_t { kUint8 = 0, kFloat32 = 1, kBFloat16 = 2, kFloa
 
 // A position that is out of range, or that the table sends outside the arena, gives a black
 // image with label -1 and Kind::kInvalid: no value in `index`, `classes` or `crops` is trusted.
+// Nor is a SparseTucker code, but damage inside one only gives unspecified pixels.
 struct BatchParams {
   Shape shape;
   int64_t count;
@@ -106,6 +133,7 @@ struct BatchParams {
   const ClassRow* classes;
   int64_t class_count;
   int64_t stored;
+  const sparse::Tables* tables;  // null unless shape.inverse_step is set
 
   Images new_images;
   const int64_t* new_labels;
@@ -127,7 +155,15 @@ struct Launch {
   void* workspace;  // workspace_bytes() of uninitialised memory, aligned to 64 bytes
 };
 
-enum class Op : int32_t { kCpAls, kEncode, kQuantize, kReconstruct, kBatch };
+enum class Op : int32_t {
+  kCpAls,
+  kEncode,
+  kQuantize,
+  kReconstruct,
+  kBatch,
+  kSparseEncode,
+  kSparseDecode
+};
 
 // Counts are at least 1. Kernels never allocate or synchronise; they throw std::runtime_error if
 // a launch fails.
@@ -139,6 +175,8 @@ struct KernelTable {
   void (*quantize)(const QuantizeParams&, const Launch&);
   void (*reconstruct)(const ReconstructParams&, const Launch&);
   void (*batch)(const BatchParams&, const Launch&);
+  void (*sparse_encode)(const SparseEncodeParams&, const Launch&);
+  void (*sparse_decode)(const SparseDecodeParams&, const Launch&);
 };
 
 namespace cuda {

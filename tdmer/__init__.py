@@ -1,6 +1,22 @@
 """Class-incremental learning with a compressed replay memory."""
 
-from tdmer.codecs import AVIF, CIM, CP, JPEG, CIMCam, Codec, Codes, Downsample, Raw, WebP, compress
+from tdmer.codecs import (
+    AVIF,
+    CIM,
+    CP,
+    JPEG,
+    CIMCam,
+    Codec,
+    Codes,
+    Downsample,
+    Raw,
+    SparseTucker,
+    TensorRing,
+    TensorTrain,
+    Tucker,
+    WebP,
+    compress,
+)
 from tdmer.memory import ReplayMemory, load
 from tdmer.ops import Augment, CPFactors, Draws, QuantizedFactors, cp_als, quantize, reconstruct
 
@@ -21,6 +37,10 @@ __all__ = [
     "QuantizedFactors",
     "Raw",
     "ReplayMemory",
+    "SparseTucker",
+    "TensorRing",
+    "TensorTrain",
+    "Tucker",
     "WebP",
     "compress",
     "cp_als",

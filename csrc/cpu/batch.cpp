@@ -13,6 +13,7 @@ struct Source {
   int64_t label = -1;
   const uint8_t* data = nullptr;
   int64_t channel_stride = 0, row_stride = 0, column_stride = 0;
+  int64_t size = 0;  // of a code
 };
 
 // Two neighbours along one axis. One that is outside the image has no weight.
@@ -30,8 +31,9 @@ struct Buffers {
   Taps* column_taps;
 
   Buffers(const Shape& shape, Scratch& scratch)
-      : decoded(scratch.take<uint8_t>(shape.rank ? image_bytes(shape) : 0)),
-        decode_scratch(scratch.take<char>(decode_scratch_bytes(shape))),
+      : decoded(scratch.take<uint8_t>(shape.rank || shape.inverse_step ? image_bytes(shape) : 0)),
+        decode_scratch(scratch.take<char>(shape.inverse_step ? sparse_decode_scratch_bytes(shape)
+                                                             : decode_scratch_bytes(shape))),
         bytes(scratch.take<uint8_t>(kMaxSide * shape.channels)),
         values(scratch.take<float>(kMaxSide * shape.channels)),
         blended(scratch.take<float>(shape.width * shape.channels)),
@@ -49,6 +51,24 @@ Source find_new(const BatchParams& params, int64_t number) {
           images.column_stride};
 }
 
+// The `number`th of a class's codes that vary in size.
+Source find_varying(const BatchParams& params, const ClassRow& row, int64_t number) {
+  if (row.ends_offset < 0 || row.coded_offset < 0 ||
+      number >= (params.arena_bytes - row.ends_offset) / 4)
+    return {};
+  const uint8_t* const end = params.arena + row.ends_offset + 4 * number;
+  const int64_t start = number ? load<int32_t>(end - 4) : 0, stop = load<int32_t>(end);
+  if (start < 0 || stop < start || stop > params.arena_bytes - row.coded_offset) return {};
+  const Shape& shape = params.shape;
+  return {Kind::kCoded,
+          row.label,
+          params.arena + row.coded_offset + start,
+          shape.height * shape.width,
+          shape.width,
+          1,
+          stop - start};
+}
+
 Source find_stored(const BatchParams& params, int64_t position) {
   int64_t low = 0, high = params.class_count;  // ends with `low` past the last row that has begun
   while (low < high) {
@@ -63,6 +83,7 @@ Source find_stored(const BatchParams& params, int64_t position) {
   const int64_t place = position - row.first;
   const bool raw = place < row.raw_count;
   const int64_t number = raw ? place : place - row.raw_count;
+  if (!raw && shape.inverse_step) return find_varying(params, row, number);
   const int64_t offset = raw ? row.raw_offset : row.coded_offset;
   const int64_t size = raw ? image_bytes(shape) : code_bytes(shape);
   if (size == 0 || offset < 0 || number >= (params.arena_bytes - offset) / size) return {};
@@ -208,6 +229,20 @@ void resize_box(const BatchParams& params, const Source source, const Crop crop,
   }
 }
 
+// Of a SparseTucker code, only the strips that the crop covers.
+void decode_source(const BatchParams& params, int64_t image, const Source& source,
+                   const Buffers& buffers) {
+  const Shape& shape = params.shape;
+  if (!shape.inverse_step)
+    return decode(shape, source.data, buffers.decoded, buffers.decode_scratch);
+  const Crop crop = crop_of(params, image);
+  const Rows rows{crop.top, crop.top + crop.height};
+  if (!decode_streams(*params.tables, shape, source.data, source.size, rows, buffers.decoded,
+                      nullptr, buffers.decode_scratch)) {
+    memset(buffers.decoded, 0, image_bytes(shape));
+  }
+}
+
 template <int kChannels>
 void write_image(const BatchParams& params, int64_t image, const Source& source,
                  const Buffers& buffers) {
@@ -237,7 +272,7 @@ void batch(const BatchParams& params, int64_t image, void* memory) {
                   : position < params.stored ? find_stored(params, position)
                                              : find_new(params, position - params.stored);
   if (source.kind == Kind::kCoded) {
-    decode(params.shape, source.data, buffers.decoded, buffers.decode_scratch);
+    decode_source(params, image, source, buffers);
     source.data = buffers.decoded;
   }
   params.labels[image] = source.label;

@@ -15,7 +15,7 @@ constexpr int64_t kMaxWorkspaceBytes = int64_t{1} << 30;
 constexpr int64_t kPixelsPerThread = 1 << 15;
 
 int team_size(Op op, const Shape& shape, int64_t count, int threads, int64_t scratch_bytes) {
-  const bool fits = op == Op::kCpAls || op == Op::kEncode;
+  const bool fits = op == Op::kCpAls || op == Op::kEncode || op == Op::kSparseEncode;
   const int64_t pixels = shape.channels * shape.height * shape.width;
   const int64_t worthwhile = fits ? count : count / ((kPixelsPerThread + pixels - 1) / pixels);
   const int64_t affordable = kMaxWorkspaceBytes / std::max<int64_t>(scratch_bytes, 1);
@@ -56,6 +56,12 @@ struct Threaded {
       [](const BatchParams& params, const Launch& launch) {
         run(Op::kBatch, kIsa.batch, params, params.count, launch);
       },
+      [](const SparseEncodeParams& params, const Launch& launch) {
+        run(Op::kSparseEncode, kIsa.sparse_encode, params, params.images.count, launch);
+      },
+      [](const SparseDecodeParams& params, const Launch& launch) {
+        run(Op::kSparseDecode, kIsa.sparse_decode, params, params.count, launch);
+      },
   };
 };
 
@@ -64,9 +70,10 @@ struct Threaded {
 const KernelTable& kernels(const std::string& level) {
   if (level == "baseline") return Threaded<baseline::kImageKernels>::kTable;
 #if defined(TDMER_X86_LEVELS)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi2");
   if (level == "avx2") {
-    if (!has_avx2) throw std::runtime_error("this CPU lacks AVX2 or FMA");
+    if (!has_avx2) throw std::runtime_error("this CPU lacks AVX2, FMA or BMI2");
     return Threaded<avx2::kImageKernels>::kTable;
   }
   if (level == "avx512") {

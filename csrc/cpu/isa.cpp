@@ -14,6 +14,10 @@ int64_t scratch_bytes(Op op, const Shape& shape) {
       return decode_scratch_bytes(shape);
     case Op::kBatch:
       return batch_scratch_bytes(shape);
+    case Op::kSparseEncode:
+      return sparse_encode_scratch_bytes(shape);
+    case Op::kSparseDecode:
+      return sparse_decode_scratch_bytes(shape);
     default:
       return 0;
   }
@@ -21,6 +25,7 @@ int64_t scratch_bytes(Op op, const Shape& shape) {
 
 }  // namespace
 
-const ImageKernels kImageKernels = {scratch_bytes, cp_als, encode, quantize, reconstruct, batch};
+const ImageKernels kImageKernels = {scratch_bytes, cp_als, encode,        quantize,
+                                    reconstruct,   batch,  sparse_encode, sparse_decode};
 
 }  // namespace tdmer::cpu::TDMER_ISA

@@ -13,6 +13,8 @@ struct ImageKernels {
   void (*quantize)(const QuantizeParams&, int64_t image, void* scratch);
   void (*reconstruct)(const ReconstructParams&, int64_t image, void* scratch);
   void (*batch)(const BatchParams&, int64_t image, void* scratch);
+  void (*sparse_encode)(const SparseEncodeParams&, int64_t image, void* scratch);
+  void (*sparse_decode)(const SparseDecodeParams&, int64_t image, void* scratch);
 };
 
 namespace baseline {

@@ -9,6 +9,10 @@ from tdmer.codecs._cp import CP
 from tdmer.codecs._downsample import Downsample
 from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._raw import Raw
+from tdmer.codecs._sparse_tucker import SparseTucker
+from tdmer.codecs._tensor_ring import TensorRing
+from tdmer.codecs._tensor_train import TensorTrain
+from tdmer.codecs._tucker import Tucker
 from tdmer.codecs._webp import WebP
 
 __all__ = [
@@ -21,6 +25,10 @@ __all__ = [
     "Codes",
     "Downsample",
     "Raw",
+    "SparseTucker",
+    "TensorRing",
+    "TensorTrain",
+    "Tucker",
     "WebP",
     "compress",
 ]

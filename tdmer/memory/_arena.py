@@ -12,6 +12,7 @@ from tdmer.codecs._base import Codec
 from tdmer.codecs._packed import Packed, gather_spans
 from tdmer.memory._quota import Quota
 from tdmer.ops._layout import CLASS_COLUMNS, Decoder, ImageShape, Store, code_spans
+from tdmer.ops._native_backend import is_native_shape
 
 # Columns of the class table, which files store as it is.
 COLUMNS = ("label", "raw", "coded", "seen", "tested", "passed")
@@ -64,6 +65,8 @@ class Arena:
     def store(self, image_shape: ImageShape) -> Store:
         """What the batch op reads."""
         decoder = self.codec._decoder() if self.table[:, CODED].any() else None
+        if decoder and decoder.inverse_step and not is_native_shape(image_shape, 0):
+            decoder = None  # SparseTucker's own kernel takes shapes that the batch op's does not
         return Store(self.buffer, self._kernel_table, self.count, image_shape, decoder or Decoder())
 
     def read(self, row: int, image_shape: ImageShape) -> ClassContent:

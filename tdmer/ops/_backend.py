@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tdmer.ops._layout import Batch, BatchInputs, ImageShape
+from tdmer.ops._layout import Batch, BatchInputs, ImageShape, Spans, SparseDecoded
 from tdmer.ops._recipe import Recipe
 
 
@@ -25,3 +25,9 @@ class Backend(Protocol):
     def reconstruct(self, codes: Tensor, index: Tensor | None, images: Tensor) -> None: ...
 
     def batch(self, inputs: BatchInputs, out: Batch) -> None: ...
+
+    def sparse_encode(
+        self, images: Tensor, inverse_step: int, slots: Tensor, lengths: Tensor
+    ) -> None: ...
+
+    def sparse_decode(self, spans: Spans, inverse_step: int, out: SparseDecoded) -> None: ...

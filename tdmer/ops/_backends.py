@@ -34,7 +34,7 @@ class BackendStatus(NamedTuple):
 
 
 def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:
-    backend = _backend_on(device)
+    backend = backend_on(device)
     if backend is TWIN or is_native_shape(shape, rank):
         return backend
     return _fall_back(
@@ -44,7 +44,7 @@ def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backen
 
 
 def backend_name(device: torch.device | str) -> str:
-    return _backend_on(torch.device(device)).name
+    return backend_on(torch.device(device)).name
 
 
 @contextlib.contextmanager
@@ -109,7 +109,7 @@ def cuda_backend(index: int) -> Backend | str:
     return compare_with_twin(backend, torch.device("cuda", index)) or backend
 
 
-def _backend_on(device: torch.device) -> Backend:
+def backend_on(device: torch.device) -> Backend:
     if forced := _forced.get():
         return forced
     requested = _requested()

@@ -77,3 +77,17 @@ class Batch(NamedTuple):
     images: Tensor  # (N, C, height, width), channels last
     labels: Tensor  # int64 (N,)
     kinds: Tensor  # int8 (N,)
+
+
+class Spans(NamedTuple):
+    """Codes of varying size."""
+
+    data: Tensor  # uint8 (bytes,)
+    starts: Tensor  # int64 (N,)
+    stops: Tensor
+
+
+class SparseDecoded(NamedTuple):
+    images: Tensor  # uint8 (N, C, H, W)
+    damaged: Tensor  # bool (N,), all False beforehand
+    levels: Tensor  # int32 (N, C, H, W) in whole tiles, zeros beforehand; empty unless wanted

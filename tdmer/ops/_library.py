@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdmer.ops._backends import select_backend
-from tdmer.ops._checks import check_image_shape, check_rank, check_sweeps
+from tdmer.ops._backends import backend_on, select_backend
+from tdmer.ops._checks import check_image_shape, check_integer, check_rank, check_sweeps
 from tdmer.ops._layout import (
     CLASS_COLUMNS,
     CROP_COLUMNS,
@@ -19,6 +19,8 @@ from tdmer.ops._layout import (
     BatchInputs,
     Decoder,
     ImageShape,
+    Spans,
+    SparseDecoded,
     Store,
     code_bytes,
     code_rank,
@@ -26,6 +28,7 @@ from tdmer.ops._layout import (
 )
 from tdmer.ops._native_backend import OUTPUT_TYPES
 from tdmer.ops._recipe import recipe_for
+from tdmer.ops._sparse import format as sparse
 
 _library = torch.library.Library("tdmer", "DEF")
 
@@ -126,6 +129,51 @@ def _run_reconstruct(codes: Tensor, sizes: list[int], index: Tensor | None) -> T
     return images
 
 
+def _check_inverse_step(inverse_step: int) -> None:
+    check_integer(inverse_step, "inverse_step", 1, sparse.MAX_INVERSE_STEP)
+
+
+def _allocate_sparse_encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
+    _expect("images", images, torch.uint8, [None] * 4, images)
+    _check_inverse_step(inverse_step)
+    shape = check_image_shape(images.shape[1:])
+    streams = images.shape[0], sparse.stream_count(shape)
+    slots = images.new_empty(*streams, sparse.stream_capacity(shape))
+    return slots, images.new_empty(streams, dtype=torch.int32)
+
+
+def _run_sparse_encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
+    slots, lengths = _allocate_sparse_encode(images, inverse_step)
+    if len(images):
+        backend_on(images.device).sparse_encode(images, inverse_step, slots, lengths)
+    return slots, lengths
+
+
+def _allocate_sparse_decode(
+    data: Tensor, starts: Tensor, stops: Tensor, sizes: list[int], inverse_step: int, levels: bool
+) -> SparseDecoded:
+    _expect("data", data, torch.uint8, [None], data)
+    _expect("starts", starts, torch.int64, [None], data)
+    _expect("stops", stops, torch.int64, [starts.shape[0]], data)
+    _check_inverse_step(inverse_step)
+    shape, count = check_image_shape(sizes), starts.shape[0]
+    return SparseDecoded(
+        data.new_empty(count, *shape),
+        data.new_zeros(count, dtype=torch.bool),
+        data.new_zeros(count if levels else 0, *sparse.padded_shape(shape), dtype=torch.int32),
+    )
+
+
+def _run_sparse_decode(
+    data: Tensor, starts: Tensor, stops: Tensor, sizes: list[int], inverse_step: int, levels: bool
+) -> SparseDecoded:
+    out = _allocate_sparse_decode(data, starts, stops, sizes, inverse_step, levels)
+    if len(starts):
+        spans = Spans(_dense(data), _dense(starts), _dense(stops))
+        backend_on(data.device).sparse_decode(spans, inverse_step, out)
+    return out
+
+
 def _allocate_batch(
     arena: Tensor,
     classes: Tensor,
@@ -156,6 +204,10 @@ def _allocate_batch(
         raise ValueError(f"stored must be at least 0, not {stored}.")
     if rank != 0:
         check_rank(rank)
+    if inverse_step != 0:
+        _check_inverse_step(inverse_step)
+    if rank and inverse_step:
+        raise ValueError("rank and inverse_step name two codecs. Set one of them to 0.")
     if not len(scale) == len(bias) == channels:
         raise ValueError(f"scale and bias need one value for each of {channels} channels.")
     if dtype not in OUTPUT_TYPES:
@@ -198,6 +250,17 @@ reconstruct = _register(
     "reconstruct(Tensor codes, int[] shape, Tensor? index) -> Tensor",
     _run_reconstruct,
     _allocate_reconstruct,
+)
+sparse_encode = _register(
+    "sparse_encode(Tensor images, int inverse_step) -> (Tensor, Tensor)",
+    _run_sparse_encode,
+    _allocate_sparse_encode,
+)
+sparse_decode = _register(
+    "sparse_decode(Tensor data, Tensor starts, Tensor stops, int[] shape, int inverse_step,"
+    " bool levels) -> (Tensor, Tensor, Tensor)",
+    _run_sparse_decode,
+    _allocate_sparse_decode,
 )
 batch = _register(
     "batch(Tensor arena, Tensor classes, SymInt stored, int rank, int inverse_step, Tensor index,"

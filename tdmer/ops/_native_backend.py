@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdmer.ops._layout import Batch, BatchInputs, ImageShape, code_rank, image_shape
+from tdmer.ops._layout import (
+    Batch,
+    BatchInputs,
+    ImageShape,
+    Spans,
+    SparseDecoded,
+    code_rank,
+    image_shape,
+)
 from tdmer.ops._recipe import Recipe
+from tdmer.ops._sparse.tables import native_tables_on
 
 # The limits and enumerations of csrc/params.h.
 MAX_CHANNELS, MAX_SIDE, MAX_RANK = 4, 1024, 128
 OUTPUT_TYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
-_CP_ALS, _ENCODE, _QUANTIZE, _RECONSTRUCT, _BATCH = range(5)
+_CP_ALS, _ENCODE, _QUANTIZE, _RECONSTRUCT, _BATCH, _SPARSE_ENCODE, _SPARSE_DECODE = range(7)
 
 
 def is_native_shape(shape: ImageShape, rank: int) -> bool:
@@ -56,10 +65,11 @@ class NativeBackend:
 
     def batch(self, inputs: BatchInputs, out: Batch) -> None:
         store = inputs.store
+        tables = native_tables_on(out.images.device) if store.decoder.inverse_step else None
         self._launch(
             _BATCH,
             self._kernels.batch,
-            (*store.shape, store.decoder.rank),
+            (*store.shape, *store.decoder),
             out.images,
             out.images.shape[0],
             inputs.positions.data_ptr(),
@@ -68,6 +78,7 @@ class NativeBackend:
             store.classes.data_ptr(),
             store.classes.shape[0],
             store.stored,
+            _address(tables),
             _images(inputs.new_images),
             inputs.new_labels.data_ptr(),
             _address(inputs.crops),
@@ -79,10 +90,42 @@ class NativeBackend:
             *(tensor.data_ptr() for tensor in out),
         )
 
+    def sparse_encode(
+        self, images: Tensor, inverse_step: int, slots: Tensor, lengths: Tensor
+    ) -> None:
+        self._launch(
+            _SPARSE_ENCODE,
+            self._kernels.sparse_encode,
+            (*image_shape(images), 0, inverse_step),
+            slots,
+            native_tables_on(slots.device).data_ptr(),
+            _images(images),
+            slots.data_ptr(),
+            lengths.data_ptr(),
+        )
+
+    def sparse_decode(self, spans: Spans, inverse_step: int, out: SparseDecoded) -> None:
+        self._launch(
+            _SPARSE_DECODE,
+            self._kernels.sparse_decode,
+            (*image_shape(out.images), 0, inverse_step),
+            out.images,
+            native_tables_on(out.images.device).data_ptr(),
+            len(out.images),
+            spans.data.data_ptr(),
+            len(spans.data),
+            spans.starts.data_ptr(),
+            spans.stops.data_ptr(),
+            out.images.data_ptr(),
+            out.damaged.data_ptr(),
+            out.levels.data_ptr() if out.levels.numel() else 0,
+        )
+
     def _launch(
         self, op: int, kernel: Callable[..., None], shape: tuple[int, ...], out: Tensor, *rest: Any
     ) -> None:
         """Run on the output's device, with the threads and stream that are current now."""
+        shape = (*shape, 0)[:5]  # CP has no step
         threads = torch.get_num_threads()
         with torch.cuda.device_of(out):
             stream = torch.cuda.current_stream().cuda_stream if out.is_cuda else 0

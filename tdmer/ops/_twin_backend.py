@@ -7,8 +7,19 @@ import torch
 from torch import Tensor
 
 from tdmer.ops import _twin_batch, _twin_cp
-from tdmer.ops._layout import Batch, BatchInputs, ImageShape, code_rank, image_shape
+from tdmer.ops._layout import (
+    Batch,
+    BatchInputs,
+    ImageShape,
+    Spans,
+    SparseDecoded,
+    code_rank,
+    image_shape,
+)
 from tdmer.ops._recipe import Recipe
+from tdmer.ops._sparse import twin_read, twin_write
+from tdmer.ops._sparse.format import padded_shape
+from tdmer.ops._sparse.tables import tables_on
 
 _PIECE_ELEMENTS = 1 << 21
 
@@ -62,6 +73,29 @@ class TwinBackend:
             )
             part = Batch(*(tensor[piece] for tensor in out))
             _twin_batch.batch(some, part, precision_on(out.images.device))
+
+    def sparse_encode(
+        self, images: Tensor, inverse_step: int, slots: Tensor, lengths: Tensor
+    ) -> None:
+        tables = tables_on(images.device)
+        for piece in pieces(len(images), _in_whole_tiles(images), 0):
+            twin_write.encode(images[piece], tables, inverse_step, slots[piece], lengths[piece])
+
+    def sparse_decode(self, spans: Spans, inverse_step: int, out: SparseDecoded) -> None:
+        shape, device = image_shape(out.images), out.images.device
+        tables, precision = tables_on(device), precision_on(device)
+        for piece in pieces(len(out.images), _in_whole_tiles(out.images), 0):
+            some = Spans(spans.data, spans.starts[piece], spans.stops[piece])
+            levels, out.damaged[piece] = twin_read.read_levels(some, shape, tables)
+            out.images[piece] = twin_read.reconstruct(
+                levels, shape, tables, inverse_step, precision
+            )
+            if out.levels.numel():
+                out.levels[piece] = levels
+
+
+def _in_whole_tiles(images: Tensor) -> ImageShape:
+    return padded_shape(image_shape(images))
 
 
 def _float_pieces(images: Tensor, recipe: Recipe) -> Iterator[tuple[slice, Tensor]]:

@@ -14,9 +14,13 @@ from tdmer.ops._layout import (
     MAX_CROP_EXTENT,
     Batch,
     BatchInputs,
+    Spans,
     Store,
     code_bytes,
+    code_spans,
 )
+from tdmer.ops._sparse import twin_read
+from tdmer.ops._sparse.tables import tables_on
 
 
 def batch(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> None:
@@ -47,7 +51,7 @@ def _gather(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> Tensor:
         return images
 
     row = torch.searchsorted(store.classes[:, 1].contiguous(), positions, right=True) - 1
-    label, first, raw_count, raw_offset, _, coded_offset = store.classes[row].unbind(1)
+    label, first, raw_count, raw_offset, ends_offset, coded_offset = store.classes[row].unbind(1)
     is_stored = (positions >= 0) & (positions < store.stored) & (row >= 0)
     place = positions - first
     for kind, wanted, offset, number, size in (
@@ -68,7 +72,30 @@ def _gather(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> Tensor:
         images[found] = data.view(-1, *store.shape)
         out.labels[found] = label[found]
         out.kinds[found] = kind
+    if inverse_step := store.decoder.inverse_step:
+        wanted, tables = is_stored & (place >= raw_count), tables_on(images.device)
+        found, spans = _find_varying(store, wanted, ends_offset, coded_offset, place - raw_count)
+        if len(found):
+            levels, _ = twin_read.read_levels(spans, store.shape, tables)
+            images[found] = twin_read.reconstruct(
+                levels, store.shape, tables, inverse_step, precision
+            )
+        out.labels[found] = label[found]
+        out.kinds[found] = KIND_CODED
     return images
+
+
+def _find_varying(
+    store: Store, wanted: Tensor, ends_offset: Tensor, coded_offset: Tensor, number: Tensor
+) -> tuple[Tensor, Spans]:
+    """The places of the wanted codes that lie inside the arena, and their spans."""
+    size = len(store.arena)
+    is_listed = (ends_offset >= 0) & (number >= 0) & (number < (size - ends_offset) // 4)
+    (places,) = (wanted & is_listed & (coded_offset >= 0)).nonzero().T
+    starts, stops = code_spans(store.arena, ends_offset[places], number[places])
+    offset = coded_offset[places]
+    fits = (starts >= 0) & (starts <= stops) & (stops <= size - offset)
+    return places[fits], Spans(store.arena, (offset + starts)[fits], (offset + stops)[fits])
 
 
 def _read(

@@ -75,7 +75,7 @@ class Case {
   }
 
   Images images() const {
-    const auto [channels, height, width, rank] = shape_;
+    const auto [channels, height, width, rank, inverse_step] = shape_;
     return {pixels_.data(), kCount, image_bytes_, height * width, width, 1};
   }
 

@@ -1,0 +1,59 @@
+// The SparseTucker stream of docs/sparse-tucker.md. tdmer/ops/_sparse/ defines the arithmetic and
+// builds the tables. A block is one channel of a tile; its entries go by anti-diagonal, and along
+// a diagonal by row, which is called the lane.
+#pragma once
+
+#include <cstdint>
+
+namespace tdmer::sparse {
+
+constexpr int kTile = 16;
+constexpr int kStripHeight = 2 * kTile;
+constexpr int kGroupChannels = 4;
+constexpr int kLengthBytes = 3;
+constexpr int kDiagonals = 2 * kTile - 1;
+constexpr int kChannelClasses = 3;
+
+constexpr int kExtents = 15;
+constexpr int kNoExtent = kExtents;
+constexpr int kFirstMean = kDiagonals;
+constexpr int kTokens = 16;
+constexpr int kEscape = 15, kEscapeBits = 4;
+
+constexpr int kStateBits = 8;
+constexpr int kStates = 1 << kStateBits;
+constexpr int kDistributions = 36;
+constexpr int kScores = 1024, kScoreShift = 2;
+enum Weight { kNear, kCorner, kFar, kChannel, kConstant, kWeights };
+
+constexpr int kStepScale = 1 << 16;  // the step is this over `inverse_step`, which is at most 2^14
+constexpr int kMaxBlockBytes = 936;
+constexpr int kStreamSlack = 8;  // a stream has at most this, and kMaxBlockBytes for each block
+
+// The encoder's fixed point.
+constexpr int kCosineBits = 14;
+constexpr int kWorkingBits = 4;
+constexpr int kFractionBits = 6;
+constexpr int kStepShift = 16 + kWorkingBits - kFractionBits;
+constexpr int kLargestDropped = 1 << 10;
+
+struct Tables {
+  float cosines[kTile][kTile];          // [frequency][sample]
+  float colours[kGroupChannels][4][4];  // [channels - 1][frequency][channel]
+  int32_t fixed_cosines[kTile][kTile];
+  int32_t fixed_colours[kGroupChannels][4][4];
+  float offsets[kTokens];
+  int32_t token_codes[kTokens];           // base | raw bits << 16
+  int32_t diagonal_counts[kExtents + 1];  // by extent; the last is padding
+  int16_t weights[kChannelClasses][kDiagonals][kWeights][kTile];
+  int16_t priors[kChannelClasses][kExtents][32];
+  uint16_t transitions[kDistributions][kStates];  // symbol | bits << 4 | next state << 8
+  int16_t prices[kDistributions][kTokens];
+  uint8_t distribution_of[kScores];
+  uint8_t extent_distribution[kChannelClasses][16][16];  // [previous tile's][previous channel's]
+  uint8_t frequencies[kDistributions][kTokens];
+  uint8_t starts[kDistributions][kTokens];
+  uint8_t encoder_states[kDistributions][kStates];
+};
+
+}  // namespace tdmer::sparse

@@ -1,0 +1,62 @@
+"""The codec in which all images share the factors, and only a sparse core is stored."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs._base import Codec, Dial
+from tdmer.codecs._packed import Packed
+from tdmer.ops._checks import check_number
+from tdmer.ops._layout import Decoder, ImageShape
+from tdmer.ops._sparse import codes as sparse
+from tdmer.ops._sparse.tables import VERSION
+
+# 65,536 over the step, at qualities 0, 10, ... 100. Stored streams depend on these.
+_INVERSE_STEPS = (683, 917, 1232, 1656, 2225, 2990, 4018, 5399, 7255, 9750, 13107)
+_VERIFIED_VALUES = 1 << 24
+
+
+@dataclass(frozen=True)
+class SparseTucker(Codec):
+    """Tiles as an entropy-coded core between fixed cosine factors. Codes vary in size.
+
+    `quality` runs from 0 to 100, which on photos is about 25 to 45 dB.
+    """
+
+    name: ClassVar[str] = "sparse-tucker"
+    _table_version: ClassVar[int] = VERSION
+
+    quality: float = 50.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "quality", check_number(self.quality, "quality", 0, 100))
+
+    @property
+    def _inverse_step(self) -> int:
+        """Interpolated in basic arithmetic, which gives the same integer on every machine."""
+        knot = min(math.floor(self.quality / 10), len(_INVERSE_STEPS) - 2)
+        low, high = _INVERSE_STEPS[knot : knot + 2]
+        return low + math.floor((high - low) * (self.quality / 10 - knot))
+
+    def _code_bytes(self, shape: ImageShape) -> None:
+        return None
+
+    def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        return Packed.of_sizes(*sparse.encode(images, self._inverse_step))
+
+    def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        return sparse.decode(codes.data, *codes.spans(index), shape, self._inverse_step)
+
+    def _verify(self, codes: Packed, shape: ImageShape) -> None:
+        step = max(1, _VERIFIED_VALUES // math.prod(shape))
+        for index in torch.arange(len(codes), device=codes.device).split(step):
+            self._decode(codes, shape, index)
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("quality", 0, 100, 0.1)
+
+    def _decoder(self) -> Decoder:
+        return Decoder(inverse_step=self._inverse_step)

@@ -1,0 +1,1 @@
+"""The SparseTucker stream: its format, its tables and its torch twin."""

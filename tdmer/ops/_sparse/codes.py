@@ -1,0 +1,43 @@
+"""Images to SparseTucker codes and back."""
+
+import torch
+from torch import Tensor
+
+from tdmer.ops import _library
+from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops._sparse import format as f
+
+_SLOT_BYTES = 64 << 20  # the most that the encoder's worst-case slots take at a time
+
+
+def encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
+    """The codes end to end, and each one's size as int64."""
+    shape = image_shape(images)
+    step = max(1, _SLOT_BYTES // (f.stream_count(shape) * f.stream_capacity(shape)))
+    parts = [_join(*_library.sparse_encode(piece, inverse_step)) for piece in images.split(step)]
+    data, sizes = map(torch.cat, zip(*parts, strict=True))
+    return data, sizes
+
+
+def decode(
+    data: Tensor, starts: Tensor, stops: Tensor, shape: ImageShape, inverse_step: int
+) -> Tensor:
+    """The images whose codes lie in these spans of `data`. Waits for the device."""
+    images, damaged, _ = _library.sparse_decode(data, starts, stops, shape, inverse_step, False)
+    if damaged.any():
+        raise ValueError(
+            f"{int(damaged.sum())} of the SparseTucker codes are damaged. "
+            "Restore them from a copy, or compress the images again."
+        )
+    return images
+
+
+def _join(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A code is the lengths of all its streams but the last, and then the streams."""
+    shifts = 8 * torch.arange(f.LENGTH_BYTES, device=slots.device)
+    headers = (lengths[:, :-1, None] >> shifts).byte().flatten(1)
+    width = int(lengths.max()) if len(lengths) else 0
+    is_used = torch.arange(width, device=slots.device) < lengths[..., None]
+    padded = torch.cat([headers, slots[..., :width].flatten(1)], dim=1)
+    is_kept = torch.cat([torch.ones_like(headers, dtype=torch.bool), is_used.flatten(1)], dim=1)
+    return padded[is_kept], lengths.sum(1) + headers.shape[1]

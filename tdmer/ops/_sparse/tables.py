@@ -1,0 +1,119 @@
+"""The coder's tables, expanded from the fitted model. csrc/sparse_format.h has the same layout."""
+
+import functools
+import json
+import math
+from fractions import Fraction
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tdmer.ops._sparse import format as f
+
+VERSION = 1  # of model.json, which stored streams depend on
+TOKEN_DISTRIBUTIONS, EXTENT_DISTRIBUTIONS = 24, 12
+# The weights of a score: four neighbourhoods, and a constant.
+NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
+
+# The encoder's choices, which are no part of the format.
+COSINE_BITS = 14
+FRACTION_BITS = 6  # of an entry, in steps
+BIT_PRICE = 0.12  # in squared steps
+TOKEN_PRICE = 0.0  # the bits that a token adds to its neighbours' cost, for each unit
+
+
+class Tables(NamedTuple):
+    """Indexed by channel class (3), distribution (36), diagonal (31), lane, token or state."""
+
+    cosines: Tensor  # float32 (16, 16)
+    colours: Tensor  # float32 (channels - 1, 4, 4)
+    fixed_cosines: Tensor  # int32, the same two with COSINE_BITS
+    fixed_colours: Tensor
+    offsets: Tensor  # float32 (token,): what decoding adds to a magnitude
+    token_codes: Tensor  # int32 (token,): base | raw bits << 16
+    diagonal_counts: Tensor  # int32 (extent,), and a zero
+    weights: Tensor  # int16 (class, diagonal, 5, lane)
+    priors: Tensor  # int16 (class, extent, 32)
+    transitions: Tensor  # int16 (distribution, state): symbol | bits << 4 | next state << 8
+    prices: Tensor  # int16 (distribution, token), in squared 2^-FRACTION_BITS steps
+    distribution_of: Tensor  # uint8 (score,)
+    extent_distribution: Tensor  # uint8 (class, previous tile's extent, previous channel's)
+    frequencies: Tensor  # uint8 (distribution, symbol), out of 256
+    starts: Tensor  # uint8 (distribution, symbol): their running sum
+    encoder_states: Tensor  # uint8 (distribution, start + occurrence)
+
+
+def expand(model: dict[str, Any]) -> Tables:
+    with torch.device("cpu"):
+        colours = torch.zeros(f.GROUP_CHANNELS, 4, 4, dtype=torch.float64)
+        for size in range(1, f.GROUP_CHANNELS + 1):
+            colours[size - 1, :size, :size] = f.cosines(size)
+        bases = f.cosines(f.TILE), colours
+
+        diagonal, row = torch.arange(f.DIAGONALS)[:, None], torch.arange(f.TILE)
+        on_edge = ((row == 0) | (row == diagonal)).long()
+        weights = torch.tensor(model["weights"])[:, diagonal, on_edge].mT
+        frequencies = torch.tensor(model["frequencies"])
+        machines = [_machine(row) for row in model["frequencies"]]
+        scores, thresholds = torch.arange(f.SCORES), torch.tensor(model["thresholds"])
+        return Tables(
+            *(basis.float() for basis in bases),
+            *((basis * 2**COSINE_BITS).round().int() for basis in bases),  # type: ignore[call-arg]
+            offsets=torch.tensor(model["offsets"]) / 256,
+            token_codes=(torch.tensor(f.TOKEN_BASES) | torch.tensor(f.TOKEN_BITS) << 16).int(),
+            diagonal_counts=torch.tensor([*f.EXTENTS, 0]).int(),
+            weights=weights.short().contiguous(),
+            priors=torch.tensor(model["priors"]).short(),
+            transitions=torch.tensor([transitions for transitions, _ in machines]).short(),
+            prices=torch.tensor([_prices(*x) for x in enumerate(model["frequencies"])]).short(),
+            distribution_of=torch.bucketize(scores, thresholds, right=True).byte(),
+            extent_distribution=(TOKEN_DISTRIBUTIONS + torch.tensor(model["extents"])).byte(),
+            frequencies=frequencies.byte(),
+            starts=(frequencies.cumsum(1) - frequencies).byte(),
+            encoder_states=torch.tensor([states for _, states in machines]).byte(),
+        )
+
+
+@functools.cache
+def tables_on(device: torch.device) -> Tables:
+    if device.type != "cpu":
+        return Tables(*(table.to(device) for table in tables_on(torch.device("cpu"))))
+    return expand(json.loads((files(__package__) / "model.json").read_bytes()))
+
+
+@functools.cache
+def native_tables_on(device: torch.device) -> Tensor:
+    """A SparseTables struct. It is never freed, so a CUDA graph may keep its address."""
+    tables = tables_on(torch.device("cpu"))
+    return torch.cat([table.flatten().view(torch.uint8) for table in tables]).to(device)
+
+
+def _machine(frequencies: list[int]) -> tuple[list[int], list[int]]:
+    """tANS: each state's transition, and each symbol's states in rising order.
+
+    A symbol's occurrences are spread evenly over the states. The escape takes the least likely.
+    """
+    occurrences = sorted(
+        (symbol == f.ESCAPE, Fraction(2 * number + 1, frequency), symbol, frequency + number)
+        for symbol, frequency in enumerate(frequencies)
+        for number in range(frequency)
+    )
+    transitions = []
+    for *_, symbol, value in occurrences:
+        bits = f.STATE_BITS + 1 - value.bit_length()
+        transitions.append(symbol | bits << 4 | ((value << bits) - f.STATES) << 8)
+    return transitions, sorted(range(f.STATES), key=lambda state: occurrences[state][2:])
+
+
+def _prices(distribution: int, frequencies: list[int]) -> list[int]:
+    prices = []
+    for token, frequency in enumerate(frequencies):
+        is_escaped = token == f.ESCAPE or frequency == 0
+        bits = math.log2(f.STATES / (frequencies[f.ESCAPE] if is_escaped else frequency))
+        bits += f.ESCAPE_BITS * is_escaped
+        if distribution < TOKEN_DISTRIBUTIONS:
+            bits += f.TOKEN_BITS[token] + (token > 0) + TOKEN_PRICE * token
+        prices.append(round(BIT_PRICE * bits * 4**FRACTION_BITS))
+    return prices
