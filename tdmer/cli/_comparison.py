@@ -9,7 +9,7 @@ from tdmer.tools._curves import COMMON_PSNRS, Point, bytes_at_psnr, nearest_poin
 
 
 def print_comparison(console: Console, comparison: Comparison, raw_bytes: int) -> None:
-    points = make_table(["Codec", "Setting", "Bytes an image", "Ratio", "PSNR, dB", "Decoded/s"])
+    points = make_table(["Codec", "Setting", "Bytes", "Ratio", "PSNR, dB", "Decoded/s"])
     summary = make_table(
         ["Codec", *(f"{psnr:g} dB" for psnr in COMMON_PSNRS), "Decoded/s"],
         "Bytes an image, interpolated",
@@ -30,9 +30,12 @@ def print_comparison(console: Console, comparison: Comparison, raw_bytes: int) -
     console.print(points)
     console.print(summary)
     console.print(
-        "≤: the fewest bytes measured that reach more. -: not reached.\n"
+        "≤: the smallest size measured that does better. -: no setting measured does.\n"
         f"Decoded/s: images a second, at the setting nearest {SPEED_PSNR:g} dB."
     )
+    for name, curve in comparison.curves.items():
+        if curve[0].codec._wants_boxes:
+            console.print(f"{name} keeps the centre here; in a run, the network chooses its box.")
     for name, reason in comparison.skipped.items():
         console.print(f"Skipped {name}: {reason}", soft_wrap=True)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,10 +21,9 @@ from tdmer.experiment._errors import require_known
 from tdmer.experiment._plan import find_device
 from tdmer.ops._backends import backend_name
 from tdmer.tools._choice import describe_codec, fit_codec, make_codec
-from tdmer.tools._compare import compare_codecs
+from tdmer.tools._compare import SECONDS_A_CODEC, compare_codecs, default_sample_size
 from tdmer.tools._compress import compress_set
 from tdmer.tools._curve_plot import plot_curves
-from tdmer.tools._curves import default_sample_size
 from tdmer.tools._errors import ToolError
 from tdmer.tools._image_set import SPLITS, ImageSet, open_image_set
 from tdmer.tools._layouts import LAYOUTS
@@ -142,7 +141,7 @@ def _compare(
     place = f"{device} ({backend_name(device)}), threads: {torch.get_num_threads()}"
     console.print(f"Measuring every codec on the same {len(sample):,} of them, on {place}")
     with _progress(console, "Measuring", len(CODECS)) as advance:
-        comparison = compare_codecs(sample.to(device), advance)
+        comparison = compare_codecs(sample.to(device), inf if count else SECONDS_A_CODEC, advance)
     print_comparison(console, comparison, prod(found.shape))
     shape = "×".join(map(str, found.shape))
     title = f"{path.resolve().name}: {len(sample):,} images of {shape}, on {place}"

@@ -12,8 +12,7 @@ from tdmer.codecs._registry import CODECS
 from tdmer.tools._errors import ToolError
 from tdmer.tools._image_set import ImageSet
 
-# What a codec raises for a parameter, a shape or a package that it cannot work with.
-CODEC_REFUSALS = (ValueError, TypeError, ImportError)
+CODEC_REFUSALS = (ValueError, ImportError)  # for a shape that it cannot take, or a missing package
 _FLAGS = ("quality", "rank", "side")
 
 
@@ -34,7 +33,7 @@ def make_codec(name: str, parameters: Mapping[str, float], ratio: float | None =
     values = {flag: int(x) if float(x).is_integer() else x for flag, x in parameters.items()}
     try:
         return CODECS[name](**values)
-    except CODEC_REFUSALS as error:
+    except (ValueError, TypeError) as error:
         raise ToolError(str(error)) from error
 
 

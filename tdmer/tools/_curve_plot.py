@@ -18,10 +18,11 @@ _COLOURS = (
     *("#e0a800", "#17becf", "#8c564b", "#e377c2", "#8a9a1b", "#b2182b"),
 )
 _MARKERS = "osD^vP<>Xh*"
+_LINES = ("-", "--")  # dashes lie on top, so that neighbours with one curve both show
 _MARGIN_DB = 4
 
 Curves = Mapping[str, Sequence[Point]]
-Styles = Mapping[str, tuple[str, str]]
+Styles = Mapping[str, tuple[str, str, str]]
 
 
 def plot_curves(curves: Curves, title: str, path: Path) -> None:
@@ -29,8 +30,9 @@ def plot_curves(curves: Curves, title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     # A codec keeps its look whichever others are there.
-    styles = dict(zip(CODECS, zip(cycle(_COLOURS), cycle(_MARKERS)), strict=False))
-    figure = Figure(figsize=(13, 7), dpi=120, layout="constrained")
+    looks = zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_LINES))
+    styles = dict(zip(CODECS, looks, strict=False))
+    figure = Figure(figsize=(13, 7.5), dpi=120, layout="constrained")
     figure.suptitle(printable(title), weight="bold", parse_math=False)
     quality, speed = figure.subplots(1, 2, width_ratios=(5, 2))
     _draw_quality(quality, curves, styles)
@@ -38,6 +40,7 @@ def plot_curves(curves: Curves, title: str, path: Path) -> None:
     for axes in (quality, speed):
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False, handlelength=3)
     save_figure(figure, path)
 
 
@@ -45,10 +48,19 @@ def _draw_quality(axes: "Axes", curves: Curves, styles: Styles) -> None:
     from matplotlib.ticker import LogLocator, NullFormatter
 
     for name, curve in curves.items():
-        colour, marker = styles[name]
+        colour, marker, line = styles[name]
         if lossy := [(point.nbytes, point.psnr) for point in curve if point.psnr is not None]:
             sizes, psnrs = zip(*lossy, strict=True)
-            axes.plot(sizes, psnrs, color=colour, marker=marker, markersize=5, label=name)
+            layer = 2 + _LINES.index(line)
+            axes.plot(
+                sizes,
+                psnrs,
+                marker + line,
+                color=colour,
+                fillstyle="none",
+                label=name,
+                zorder=layer,
+            )
         else:
             axes.axvline(curve[0].nbytes, color=colour, linestyle=":", label=f"{name} (exact)")
     axes.set(xscale="log", xlabel="Bytes an image", ylabel="Mean PSNR (dB)")
@@ -60,7 +72,6 @@ def _draw_quality(axes: "Axes", curves: Curves, styles: Styles) -> None:
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper left", framealpha=0.9)
 
 
 def _draw_speeds(axes: "Axes", curves: Curves, styles: Styles) -> None:

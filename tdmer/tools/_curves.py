@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,13 +12,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tdmer.codecs import Codec, Codes
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.codecs._packed import Packed
+from tdmer.ops._layout import image_shape
 from tdmer.tools._quality import mean_psnr, squared_errors
 
 COMMON_PSNRS = (30.0, 35.0, 40.0)
-USEFUL_PSNRS = (24.0, 46.0)  # settings are sought within these
+USEFUL_PSNRS = (26.0, 42.0)  # settings are sought within these
 POINTS = 8
-_SAMPLE_VALUES, _FEWEST_IMAGES, _MOST_IMAGES = 6 * 3 * 224**2, 1, 64
 _TIMINGS = 3
 
 
@@ -29,16 +30,19 @@ class Point(NamedTuple):
     speed: float  # images decoded a second
 
 
-def default_sample_size(shape: ImageShape) -> int:
-    """As many images as all the codecs can be measured on in about a minute."""
-    return min(max(_SAMPLE_VALUES // math.prod(shape), _FEWEST_IMAGES), _MOST_IMAGES)
+def measure(codec: Codec, images: Tensor, deadline: float = math.inf) -> Point:
+    """One setting, on uint8 (N, C, H, W) images. The speed is that of decoding them all at once.
 
-
-def measure(codec: Codec, images: Tensor) -> Point:
-    """One setting, on uint8 (N, C, H, W) images. The speed is that of decoding them all at once."""
+    TimeoutError if the first image shows that encoding would last past `time.monotonic()`'s
+    `deadline`.
+    """
     shape = image_shape(images)
     codec._code_bytes(shape)  # refuses a shape that the codec cannot store
-    codes = Codes(codec, shape, codec._encode(images), None)
+    start = time.monotonic()
+    first = codec._encode(images[:1])
+    if len(images) > 1 and start + len(images) * (time.monotonic() - start) > deadline:
+        raise TimeoutError
+    codes = Codes(codec, shape, Packed.cat([first, codec._encode(images[1:])]), None)
     psnr = mean_psnr(squared_errors(images, codes.decode()), shape)
     seconds = min(_decoding_time(codes) for _ in range(_TIMINGS))
     dial = codec._dial(shape)
@@ -46,31 +50,31 @@ def measure(codec: Codec, images: Tensor) -> Point:
     return Point(codec, setting, codes.nbytes / len(images), psnr, len(images) / seconds)
 
 
-def trace(codec: Codec, images: Tensor, points: int = POINTS) -> list[Point]:
-    """Up to `points` settings in the dial's order: its ends, then the widest gaps' middles.
+def trace(
+    codec: Codec, images: Tensor, points: int = POINTS, seconds: float = math.inf
+) -> list[Point]:
+    """Up to `points` settings in the dial's order, found by halving the widest gap in PSNR.
 
-    Codes of a fixed size stop at the size of the raw image.
+    After the first, a setting that would end later than `seconds` is left out, with a warning.
     """
-    shape = image_shape(images)
-    dial = codec._dial(shape)
-    if dial is None:
-        return [measure(codec, images)]
-
-    def turned(notch: int) -> Codec:
-        return replace(codec, **{dial.parameter: round(dial.lowest + notch * dial.step, 6)})
-
-    notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
-    fitting = bisect_right(
-        notches, math.prod(shape), key=lambda notch: turned(notch)._code_bytes(shape) or 0
-    )
-    found = {notch: measure(turned(notch), images) for notch in {0, max(fitting - 1, 0)}}
-    while len(found) < points:
-        gaps = [(_gap(found[a], found[b]), a, b) for a, b in pairwise(sorted(found)) if b - a > 1]
-        width, low, high = max(gaps, default=(0, 0, 0))
-        if width <= 0:
-            break
-        found[(low + high) // 2] = measure(turned((low + high) // 2), images)
-    return [found[notch] for notch in sorted(found)]
+    settings, deadline = _settings(codec, images), time.monotonic() + seconds
+    found: dict[int, Point] = {}
+    psnrs = {-1: -math.inf, len(settings): math.inf}  # the ends are often slow and of no use
+    too_slow: set[int] = set()
+    while len(found) < points and (place := _next_place(psnrs, too_slow)) is not None:
+        try:
+            found[place] = point = measure(settings[place], images, deadline if found else math.inf)
+        except TimeoutError:
+            too_slow.add(place)
+        else:
+            psnrs[place] = math.inf if point.psnr is None else point.psnr
+    if too_slow:
+        warnings.warn(
+            f"{codec.name} encodes slowly, so its curve lacks some settings; "
+            f"--images {len(images)} lifts the time limit",
+            stacklevel=2,
+        )
+    return [found[place] for place in sorted(found)]
 
 
 def bytes_at_psnr(curve: Sequence[Point], psnr: float) -> float | None:
@@ -94,11 +98,34 @@ def nearest_point(curve: Sequence[Point], psnr: float) -> Point:
     return min(curve, key=lambda point: math.inf if point.psnr is None else abs(point.psnr - psnr))
 
 
-def _gap(first: Point, second: Point) -> float:
-    """The useful decibels between two points. They count double around a common PSNR."""
-    low, high = (math.inf if point.psnr is None else point.psnr for point in (first, second))
-    width = min(high, USEFUL_PSNRS[1]) - max(low, USEFUL_PSNRS[0])
-    return width * (1 + any(low < psnr < high for psnr in COMMON_PSNRS))
+def _settings(codec: Codec, images: Tensor) -> list[Codec]:
+    """The dial's notches. Codes of a fixed size stop at that of the raw image."""
+    shape = image_shape(images)
+    dial = codec._dial(shape)
+    if dial is None:
+        return [codec]
+    notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
+    values = (round(dial.lowest + notch * dial.step, 6) for notch in notches)
+    settings = [replace(codec, **{dial.parameter: value}) for value in values]
+    fitting = bisect_right(settings, math.prod(shape), key=lambda x: x._code_bytes(shape) or 0)
+    return settings[: max(fitting, 1)]
+
+
+def _next_place(psnrs: dict[int, float], too_slow: set[int]) -> int | None:
+    """The middle of the widest gap, or the dial's top once that is within a quarter of its length.
+
+    `psnrs` also has a place beyond each end. A gap around a common PSNR counts double, and comes
+    first while it is open at one end.
+    """
+    length, choices = max(psnrs), []
+    for (first, low), (last, high) in pairwise(sorted(psnrs.items())):
+        near_top = last == length and last - first - 1 <= length // 4
+        place = last - 1 if near_top else (first + last) // 2
+        width = min(high, USEFUL_PSNRS[1]) - max(low, USEFUL_PSNRS[0])
+        common = any(low < psnr < high for psnr in COMMON_PSNRS)
+        if first < place < last and place not in too_slow and width > 0:
+            choices.append((common and (first < 0 or last == length), width * (1 + common), place))
+    return max(choices)[-1] if choices else None
 
 
 def _decoding_time(codes: Codes) -> float:

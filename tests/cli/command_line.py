@@ -1,0 +1,23 @@
+"""Running `tdmer` inside a test."""
+
+import pytest
+
+from tdmer.cli import main
+
+
+@pytest.fixture(name="cli")
+def cli_fixture(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def rows(output):
+    """The lines of printed tables, with single spaces between the cells."""
+    return [" ".join(line.split()) for line in output.splitlines()]
