@@ -1,0 +1,43 @@
+"""The codec that keeps each image's 8-bit Tucker core and factors."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from tdmer.codecs._base import Dial
+from tdmer.codecs._tensor_network import TensorNetwork
+from tdmer.codecs._tensor_parts import QuantizedParts
+from tdmer.ops._checks import MAX_RANK
+from tdmer.ops._layout import ImageShape
+
+
+@dataclass(frozen=True)
+class Tucker(TensorNetwork):
+    """A core of C × `rank` × `rank` with a factor for each mode. No rank exceeds what can help."""
+
+    name: ClassVar[str] = "tucker"
+    _parts: ClassVar[tuple[str, ...]] = ("krs", "ck", "hr", "ws")
+
+    rank: int = 9
+
+    def _bonds(self, shape: ImageShape) -> dict[str, int]:
+        channels, height, width = shape
+        rows, columns = min(self.rank, height), min(self.rank, width)
+        return {
+            "k": min(channels, rows * columns),
+            "r": min(rows, channels * columns),
+            "s": min(columns, channels * rows),
+        }
+
+    def _fit(self, image: np.ndarray, bonds: dict[str, int], parts: QuantizedParts) -> None:
+        from tensorly.decomposition import tucker
+
+        _, factors = tucker(image, list(bonds.values()), random_state=0)
+        core = image
+        for axes, factor in zip(self._parts[1:], factors, strict=True):
+            core = np.tensordot(core, np.linalg.pinv(parts.add(axes, factor)), axes=(0, 1))
+        parts.add("krs", core)
+
+    def _dial(self, shape: ImageShape) -> Dial:
+        return Dial("rank", 1, min(max(shape[1:]), MAX_RANK))
