@@ -49,6 +49,8 @@ def shrunk_shape(shape: ImageShape, side: int) -> ImageShape:
 
 
 def _resize(images: Tensor, shape: ImageShape) -> Tensor:
+    if shape[2] == 1 < shape[1]:  # torch's antialiased resize is wrong for a single column
+        return _resize(images.mT, (shape[0], 1, shape[1])).mT
     resized = images.new_empty((len(images), *shape))
     for part in batch_slices(len(images), max(math.prod(shape), images.shape[1:].numel())):
         pixels = images[part].to(torch.float32, memory_format=torch.contiguous_format)

@@ -12,7 +12,7 @@ from tdmer.codecs._jpeg_header import header, quantisation_tables, scan_of
 from tdmer.codecs._pillow import MODES, PillowCodec, write_file
 from tdmer.ops._layout import ImageShape
 
-_FULL_CHROMA = b"\xff"  # ends a 4:4:4 code. No scan ends so, since a 0 follows each of its 0xFF
+_HALF_CHROMA = b"\xff"  # ends a 4:2:0 code. No scan ends so, since a 0 follows each of its 0xFF
 _MARKER = re.compile(rb"\xff(?!\x00)")
 # libjpeg reads up to eight bytes ahead. Given an end marker instead of these, it would complete a
 # truncated scan with grey, and only warn.
@@ -35,14 +35,14 @@ class JPEG(PillowCodec):
     def _encode_picture(self, picture: Image.Image) -> bytes:
         if picture.mode == "L":
             return self._scan(picture, "4:4:4")
-        pixels = np.asarray(picture, dtype=np.int32)
+        pixels, shape = np.asarray(picture, dtype=np.int32), (3, picture.height, picture.width)
 
         def cost(code: bytes) -> float:
-            misses = pixels - np.asarray(self._decode_picture(code, (3, *pixels.shape[:2])))
+            misses = pixels - np.asarray(self._decode_picture(code, shape))
             return (int(np.square(misses).sum(dtype=np.int64)) + 1) * len(code) ** _ERROR_EXPONENT
 
         halved, full = self._scan(picture, "4:2:0"), self._scan(picture, "4:4:4")
-        return min(halved, full + _FULL_CHROMA, key=cost)
+        return min(halved + _HALF_CHROMA, full, key=cost)
 
     def _scan(self, picture: Image.Image, subsampling: str) -> bytes:
         tables = quantisation_tables(self.quality)
@@ -50,10 +50,10 @@ class JPEG(PillowCodec):
 
     def _decode_picture(self, code: bytes, shape: ImageShape) -> Image.Image:
         channels, height, width = shape
-        scan = code.removesuffix(_FULL_CHROMA)
+        scan = code.removesuffix(_HALF_CHROMA)
         if not scan or _MARKER.search(scan):
             raise ValueError("it is not a scan")
-        file = header(shape, self.quality, len(scan) < len(code)) + scan + _LOOKAHEAD
+        file = header(shape, self.quality, len(scan) == len(code)) + scan + _LOOKAHEAD
         # Image.open would first parse the header in Python, which takes longer than a small scan.
         return Image.frombytes(MODES[channels], (width, height), file, "jpeg", MODES[channels], "")
 
