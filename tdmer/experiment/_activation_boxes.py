@@ -1,0 +1,92 @@
+"""A box around each image's subject, from the class activation map of its label."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tdmer.models._cosine import CosineHead
+from tdmer.models._staged import GlobalAveragePool
+
+_THRESHOLD = 0.6
+_BATCH_SIZE = 64
+
+
+def has_activation_maps(network: nn.Module) -> bool:
+    return any(map(_is_pool, network.modules()))
+
+
+def activation_boxes(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    """int64 (N, 4): top, left, height and width. A flat map gives the whole image.
+
+    `images` are normalised, and `network` returns `Outputs`. It is left as it was.
+    """
+    if not has_activation_maps(network):
+        raise ValueError("activation maps need a network that averages feature maps, like a ResNet")
+    boxes = torch.empty((len(images), 4), dtype=torch.int64, device=images.device)
+    for first in range(0, len(images), _BATCH_SIZE):
+        part = slice(first, first + _BATCH_SIZE)
+        maps = _activation_maps(network, images[part], labels[part])
+        boxes[part] = _bounding_boxes(maps, images.shape[2:])
+    return boxes
+
+
+def _activation_maps(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    """(N, 1, h, w), summed over the branches. Under a linear head, the gradient is its row."""
+    with _watch_pools(network) as pooled, torch.inference_mode(False), torch.enable_grad():
+        # Clones, since autograd refuses tensors that were made in inference mode.
+        logits = network(images.clone()).logits
+        score = logits.gather(1, labels.to(logits.device, torch.int64, copy=True)[:, None]).sum()
+        rows = torch.autograd.grad(score, pooled, materialize_grads=True)
+    products = (maps.detach().float() * row for maps, row in zip(pooled, rows, strict=True))
+    return torch.stack([product.sum(1, keepdim=True) for product in products]).sum(0)
+
+
+def _bounding_boxes(maps: Tensor, size: torch.Size) -> Tensor:
+    maps = maps - maps.amin((2, 3), keepdim=True)
+    maps = (maps / maps.amax((2, 3), keepdim=True)).nan_to_num(0)
+    maps = F.interpolate(maps, size, mode="bilinear")[:, 0]
+    # Resizing can take a narrow peak below the threshold.
+    bright = (maps > _THRESHOLD) | (maps == maps.amax((1, 2), keepdim=True))
+    (top, height), (left, width) = _extent(bright.any(2)), _extent(bright.any(1))
+    return torch.stack([top, left, height, width], dim=1)
+
+
+def _extent(marks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's first mark, and the length from there to its last."""
+    before, after = (side.byte().argmax(1) for side in (marks, marks.flip(1)))
+    return before, marks.shape[1] - before - after
+
+
+@contextmanager
+def _watch_pools(network: nn.Module) -> Iterator[list[Tensor]]:
+    """Holds the network in eval mode, and collects what its pools receive, as leaves."""
+    pooled: list[Tensor] = []
+
+    def collect(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        pooled.append(inputs[0].detach().requires_grad_())
+        return pooled[-1]
+
+    with ExitStack() as stack:
+        for module in network.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+            if _is_pool(module):
+                stack.enter_context(module.register_forward_pre_hook(collect))
+            elif isinstance(module, CosineHead):
+                stack.enter_context(module.register_forward_hook(_hold_length))
+        yield pooled
+
+
+def _hold_length(_: nn.Module, inputs: tuple[Tensor], cosines: Tensor) -> Tensor:
+    """The same cosines, whose gradient is the proxy instead of its part across the features."""
+    length = inputs[0].norm(dim=1).clamp_min(1e-12)[:, None, None]
+    return cosines * (length / length.detach())
+
+
+def _is_pool(module: nn.Module) -> bool:
+    if type(module).__name__ == "SelectAdaptivePool2d":  # timm's, which is slow to import
+        return isinstance(module.pool, nn.AdaptiveAvgPool2d)
+    return isinstance(module, GlobalAveragePool)
