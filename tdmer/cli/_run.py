@@ -44,7 +44,7 @@ def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer one option per setting in place of the command's `**flags`."""
     signature = inspect.signature(command)
     *named, _ = signature.parameters.values()
-    parameters = [*named, *map(_flag, fields(Settings))]
+    parameters = [*named, *(_flag(x) for x in fields(Settings) if x.metadata["group"])]
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdmer import Augment, Codes, ReplayMemory, compress
-from tdmer.codecs import Codec
+from tdmer import Augment, Codes, ReplayMemory
 from tdmer.codecs._packed import Packed
+from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import LabelledImages
 from tdmer.data._images import Request, ResidentImages, StreamedImages, TaskImages
 from tdmer.ops import Draws
@@ -32,22 +32,35 @@ class Step(NamedTuple):
 
 
 class ResidentFeed:
-    """Images on the device, with room behind them for the copies. All are encoded once."""
+    """Images on the device, with room behind them for the copies."""
 
-    def __init__(self, new: ResidentImages, codec: Codec | None, copies: int) -> None:
+    def __init__(self, new: ResidentImages, adaptation: Adaptation | None) -> None:
         self.size = (new.images.shape[2], new.images.shape[3])
-        self._originals, self._copies = len(new), copies
-        self._codes = compress(new.images, codec) if codec is not None and copies else None
-        parts = (new.images, new.labels)
-        self._new = LabelledImages(*(torch.cat([x, x[:copies]]) if copies else x for x in parts))
+        self._originals, self._adaptation = new, adaptation
+        self._new = LabelledImages(new.images, new.labels)
+        self._codes: Packed | None = None
+        if adaptation is not None:
+            self._new = LabelledImages(*(torch.cat([x, x[: adaptation.copies]]) for x in self._new))
+            if adaptation.find_boxes is None:  # boxes follow the network, so they are found anew
+                self._codes = adaptation.encode(new.images, new.labels)
 
-    def renew_copies(self, generator: torch.Generator) -> None:
-        if self._codes is not None:
-            images, labels = self._new
-            chosen = torch.randperm(self._originals, generator=generator)[: self._copies]
-            chosen = chosen.to(images.device)
-            images[self._originals :] = self._codes.decode(chosen)
-            labels[self._originals :] = labels[chosen]
+    def adapt(self, generator: torch.Generator) -> None:
+        if (adaptation := self._adaptation) is None:
+            return
+        (images, labels), count = self._new, len(self._originals)
+        if adaptation.copies:
+            chosen = _choose(count, adaptation.copies, generator).to(images.device)
+            images[count:], labels[count:] = self._decoded(adaptation, chosen), labels[chosen]
+        if adaptation.replaced:
+            chosen = _choose(count, adaptation.replaced, generator).to(images.device)
+            images[:count] = self._originals.images
+            images[chosen] = self._decoded(adaptation, chosen)
+
+    def _decoded(self, adaptation: Adaptation, chosen: Tensor) -> Tensor:
+        new = self._originals
+        if self._codes is None:
+            return adaptation.round_trip(new.images[chosen], new.labels[chosen])
+        return adaptation.codec._decode(self._codes, new.shape, chosen)
 
     def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
         device = self._new.images.device
@@ -57,32 +70,38 @@ class ResidentFeed:
 
 
 class StreamedFeed:
-    """Images that workers read for each step. A bounded number are encoded anew each epoch."""
+    """Images that workers read for each step.
+
+    A bounded number of copies are encoded anew each epoch, and replaced images as they arrive.
+    """
 
     def __init__(
         self,
         new: StreamedImages,
         memory: ReplayMemory,
         augment: Augment,
-        codec: Codec | None,
-        copies: int,
+        adaptation: Adaptation | None,
     ) -> None:
         self.size = new.shape[1:]
-        self._new, self._memory, self._codec = new, memory, codec
-        self._distinct_copies = min(copies, MAX_STREAMED_COPIES)
+        self._new, self._memory, self._adaptation = new, memory, adaptation
         self._workers_crop = augment.resized_crop and new.has_originals
         self._copies: tuple[Codes, Tensor] | None = None  # with their labels
+        self._is_replaced = torch.zeros(len(new), dtype=torch.bool)
 
-    def renew_copies(self, generator: torch.Generator) -> None:
-        new, codec = self._new, self._codec
-        if codec is None or self._distinct_copies == 0:
+    def adapt(self, generator: torch.Generator) -> None:
+        if (adaptation := self._adaptation) is None:
             return
-        self._copies = None
-        device = new.labels.device
-        chosen = torch.randperm(len(new), generator=generator)[: self._distinct_copies]
-        loaded = new.load(map(Request, chosen.split(_ENCODE_COUNT)))
-        packed = Packed.cat([codec._encode(images.to(device)) for images in loaded])
-        self._copies = Codes(codec, new.shape, packed, None), new.labels[chosen.to(device)]
+        new, device = self._new, self._new.labels.device
+        if adaptation.copies:
+            self._copies = None
+            chosen = _choose(len(new), min(adaptation.copies, MAX_STREAMED_COPIES), generator)
+            labels = new.labels[chosen.to(device)]
+            loaded = new.load(map(Request, chosen.split(_ENCODE_COUNT)))
+            batches = zip(loaded, labels.split(_ENCODE_COUNT), strict=True)
+            packed = Packed.cat([adaptation.encode(x.to(device), y) for x, y in batches])
+            self._copies = Codes(adaptation.codec, new.shape, packed, None), labels
+        if adaptation.replaced:
+            self._is_replaced.zero_()[_choose(len(new), adaptation.replaced, generator)] = True
 
     def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
         device, stored, originals = self._new.labels.device, len(self._memory), len(self._new)
@@ -105,6 +124,9 @@ class StreamedFeed:
             read, copied = is_original[places], is_copy[places]
             labels = self._new.labels[numbers[places][read].to(device)]
             new = LabelledImages(images.to(device), labels)
+            replaced = self._is_replaced[numbers[places][read]]
+            if self._adaptation is not None and replaced.any():
+                new.images[replaced] = self._adaptation.round_trip(*(x[replaced] for x in new))
             if copied.any():
                 new = self._with_copies(new, numbers[places][copied] - originals)
             positions = epoch.order[places].clone()
@@ -121,13 +143,17 @@ class StreamedFeed:
 
 
 def open_feed(
-    new: TaskImages | None, memory: ReplayMemory, augment: Augment, codec: Codec | None, copies: int
+    new: TaskImages | None, memory: ReplayMemory, augment: Augment, adaptation: Adaptation | None
 ) -> ResidentFeed | StreamedFeed:
     if isinstance(new, StreamedImages):
-        return StreamedFeed(new, memory, augment, codec, copies)
+        return StreamedFeed(new, memory, augment, adaptation)
     if new is None:
         shape = memory.image_shape or (3, 1, 1)
         nothing = torch.empty(0, *shape, dtype=torch.uint8, device=memory.device)
         new = ResidentImages(nothing, nothing.new_empty(0, dtype=torch.int64))
     assert isinstance(new, ResidentImages)
-    return ResidentFeed(new, codec, copies)
+    return ResidentFeed(new, adaptation)
+
+
+def _choose(total: int, count: int, generator: torch.Generator) -> Tensor:
+    return torch.randperm(total, generator=generator)[:count]

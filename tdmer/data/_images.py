@@ -15,6 +15,7 @@ from tdmer.data._dataset import Dataset, LabelledImages, Split, find_classes, re
 from tdmer.data._decode import Source
 from tdmer.data._encoded import GROUP, EncodedSplit
 from tdmer.data._workers import Job, in_workers, render
+from tdmer.memory._selection import BoxFinder, gather
 from tdmer.ops._layout import ImageShape, image_shape
 
 MAX_RESIDENT_BYTES = 2 << 30
@@ -49,8 +50,14 @@ class TaskImages(ABC):
         """The shard's uint8 test views, in order, on the device."""
 
     @abstractmethod
-    def add_to(self, memory: ReplayMemory, features: Tensor | None) -> None:
+    def read(self, positions: np.ndarray) -> Tensor:
+        """The uint8 test views at these positions."""
+
+    def add_to(
+        self, memory: ReplayMemory, features: Tensor | None, find_boxes: BoxFinder | None = None
+    ) -> None:
         """Offer every image to `memory`, with a row of `features` each."""
+        memory._add_from(self.read, len(self), self.shape, self.labels, features, find_boxes)
 
 
 class ResidentImages(TaskImages):
@@ -63,8 +70,8 @@ class ResidentImages(TaskImages):
             step = slice(start, min(start + batch_size, part.stop))
             yield LabelledImages(self.images[step], self.labels[step])
 
-    def add_to(self, memory: ReplayMemory, features: Tensor | None) -> None:
-        memory.add(self.images, self.labels, features)
+    def read(self, positions: np.ndarray) -> Tensor:
+        return gather(self.images, positions)
 
 
 class Request(NamedTuple):
@@ -90,9 +97,6 @@ class StreamedImages(TaskImages):
             for images, own_labels in zip(self.load(map(Request, groups)), labels, strict=True):
                 yield LabelledImages(images.to(self.labels.device), own_labels)
 
-    def add_to(self, memory: ReplayMemory, features: Tensor | None) -> None:
-        memory._add_from(self._read, len(self), self.shape, self.labels, features)
-
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Iterator[Tensor]:
         """Each request's uint8 images, on the CPU."""
         split = self._split
@@ -117,7 +121,7 @@ class StreamedImages(TaskImages):
         assert isinstance(self._split, EncodedSplit)
         return self._split.sources.random_access(self._split.numbers[self._rows.numpy()])
 
-    def _read(self, positions: np.ndarray) -> Tensor:
+    def read(self, positions: np.ndarray) -> Tensor:
         groups = torch.from_numpy(positions).split(GROUP)
         images = torch.empty(len(positions), *self.shape, dtype=torch.uint8)
         loaded = self.load(map(Request, groups), in_process=len(groups) == 1)

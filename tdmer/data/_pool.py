@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tdmer import Augment, ReplayMemory
-from tdmer.codecs import Codec
+from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._policies import POLICIES, apply_policy
+from tdmer.memory._selection import TRIALS
 from tdmer.ops._batch import prepare
 
 
@@ -24,8 +25,7 @@ class Batch(NamedTuple):
 class Pool:
     """All that a stage trains on, addressed as exemplars, then new images, then decoded copies.
 
-    For adaptive training, each epoch adds `copies` random new images that have been through
-    `codec`. They count as new images.
+    Images that `adaptation` has passed through its codec count as new images.
     """
 
     def __init__(
@@ -34,20 +34,18 @@ class Pool:
         memory: ReplayMemory | None,
         augment: Augment,
         *,
-        codec: Codec | None = None,
-        copies: int = 0,
+        adaptation: Adaptation | None = None,
         policy: str = "none",
     ) -> None:
         if memory is None:  # an empty one gives every learner the same path to the batch op
             device = "cpu" if new is None else new.labels.device
             memory = ReplayMemory(budget_bytes=1, device=device)
-        originals = 0 if new is None else len(new)
-        if copies and (codec is None or copies > originals):
-            raise ValueError(f"{copies} copies need a codec and at least as many new images.")
         self._memory = memory
         self._augment = augment
-        self._new_count = originals + copies
-        self._feed = open_feed(new, memory, augment, codec, copies)
+        self._new_count = (0 if new is None else len(new)) + (
+            adaptation.copies if adaptation else 0
+        )
+        self._feed = open_feed(new, memory, augment, adaptation)
         self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
 
     def __len__(self) -> int:
@@ -69,10 +67,19 @@ class Pool:
         """
         if length == 0 or len(self) == 0:
             return
-        self._feed.renew_copies(generator)
+        self._feed.adapt(generator)
         drawn = -(-length // repeats)
         passes = -(-drawn // len(self))
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
+        if "balance" in TRIALS and len(self._memory):
+            sizes = torch.tensor([sum(x) for x in self._memory.counts().values()])
+            labels = torch.cat(
+                [torch.arange(len(sizes)).repeat_interleave(sizes), self._feed._new.labels]
+            )[order]
+            classes = [order[labels == label] for label in labels.unique()]
+            each = -(-drawn // len(classes))
+            order = torch.cat([rows.repeat(-(-each // len(rows)))[:each] for rows in classes])
+            order = order[torch.randperm(len(order), generator=generator)]
         order = order[:drawn, None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
         policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)

@@ -82,14 +82,14 @@ class NearestMean:
         return (features @ self._prototypes.T).masked_fill(self._absent, -torch.inf)
 
 
-def _batch_size(shape: Sequence[int]) -> int:
+def batch_size_for(shape: Sequence[int]) -> int:
     return min(_MOST_IMAGES, max(1, _MOST_PIXELS // (shape[-2] * shape[-1])))
 
 
 def normalised(
     images: TaskImages, transform: Augment, shard: Shard
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    for pixels, labels in images.batches(_batch_size(images.shape), shard):
+    for pixels, labels in images.batches(batch_size_for(images.shape), shard):
         yield prepare(pixels, augment=transform), labels
 
 
@@ -134,7 +134,7 @@ def _fit_heads(
     assert memory.image_shape is not None
     parts = []
     positions = torch.arange(len(memory), device=memory.device)
-    for index in positions.split(_batch_size(memory.image_shape)):
+    for index in positions.split(batch_size_for(memory.image_shape)):
         images, labels, kinds = memory.batch(index, augment=transform, dtype=torch.float32)
         parts.append((network(images).features, network(images.flip(3)).features, labels, kinds))
     features, mirrored, labels, kinds = map(torch.cat, zip(*parts, strict=True))

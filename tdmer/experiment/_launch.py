@@ -7,6 +7,7 @@ from typing import Any
 
 from tdmer.data._dataset import DataError
 from tdmer.experiment._checkpoint import Checkpoint
+from tdmer.experiment._codec_choice import as_chosen_earlier
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._folder import START_AGAIN, RunFolder
 from tdmer.experiment._monitor import Monitor
@@ -73,6 +74,7 @@ def _continuing(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
 
     A folder's usual image size comes from a sample of files that may have gone, so it is kept.
     """
+    settings = as_chosen_earlier(settings, earlier)
     given = {name: x for name, x in settings.config().items() if x is not None and name != "device"}
     _refuse_changes(settings, given, earlier)
     return replace(settings, image_size=earlier.get("image_size"))
@@ -80,7 +82,7 @@ def _continuing(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
 
 def _refuse_changes(settings: Settings, now: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
     """A setting that an earlier release lacked must have its default."""
-    before = {**Settings().config(), **earlier}
+    before = {**Settings(decoded_share=0).config(), **earlier}
     changes = [
         f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in now.items()

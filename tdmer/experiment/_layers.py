@@ -8,10 +8,11 @@ from typing import Any
 
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._presets import LEARNER_CHANGES, PRESETS
-from tdmer.experiment._settings import Settings
+from tdmer.experiment._settings import AUTO, DIALS, Settings
 from tdmer.learners._registry import LEARNERS
 
-_BUDGETS = ("memory", "memory_per_class")
+# Ways to say one thing. Any of them replaces all that an earlier source said.
+_ALTERNATIVES = (("memory", "memory_per_class"), ("ratio", *DIALS))
 
 
 def load_settings(
@@ -24,21 +25,28 @@ def load_settings(
     if preset is not None:
         require_known("preset", preset, PRESETS)
 
-    learner = str((from_file | dict(flags or {})).get("learner", Settings.learner))
+    given = from_file | dict(flags or {})
     merged: dict[str, Any] = {}
-    for layer in (_preset_for(preset, learner) if preset else {}, from_file, flags or {}):
-        if "backbone" in layer:  # a preset's stem belongs to its own backbone
-            merged["stem"] = merged.get("stem") if layer["backbone"] == "resnet18" else None
-        if any(name in layer for name in _BUDGETS):  # either form replaces both
-            merged.update(dict.fromkeys(_BUDGETS))
+    for layer in (_preset_for(preset, given) if preset else {}, from_file, flags or {}):
+        for names in _ALTERNATIVES:
+            if any(name in layer for name in names):
+                merged.update(dict.fromkeys(names))
         merged.update(layer)
     return Settings(**merged)
 
 
-def _preset_for(preset: str, learner: str) -> dict[str, object]:
+def _preset_for(preset: str, given: Mapping[str, object]) -> dict[str, object]:
+    """Without the values that belong to a backbone or a codec that has been replaced."""
+    learner = str(given.get("learner", Settings.learner))
     values = PRESETS[preset] | LEARNER_CHANGES.get((preset, learner), {})
     if learner in LEARNERS and LEARNERS[learner].own_backbone:
         values |= {"backbone": None, "stem": None}
+    if given.get("backbone", "resnet18") != "resnet18":
+        values |= {"stem": None}
+    if given.get("codec", "cp") != "cp":
+        values |= {"rank": None, "max_error": None}
+    if given.get("codec") == AUTO:
+        values |= {"raw_fraction": None}
     return values
 
 

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,15 +12,25 @@ import torch
 
 from tdmer import ReplayMemory
 from tdmer.codecs._base import Codec
-from tdmer.codecs._registry import CODECS
 from tdmer.data._dataset import DataError, DataOptions, Dataset
 from tdmer.data._registry import DATASETS, check_images
 from tdmer.data._splits import split_into_tasks
+from tdmer.experiment._activation_boxes import has_activation_maps
+from tdmer.experiment._auto import choose_automatically
 from tdmer.experiment._budget import DEFAULT_IMAGES, Budget
+from tdmer.experiment._codec_choice import (
+    Sample,
+    check_codec_settings,
+    fill_codec_defaults,
+    make_codec,
+    reach_ratio,
+    read_sample,
+    usual_code_bytes,
+)
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._inventory import Inventory, count_images, find_class_order, take_inventory
 from tdmer.experiment._seeds import derive_seed, seeded
-from tdmer.experiment._settings import Settings
+from tdmer.experiment._settings import AUTO, Settings
 from tdmer.experiment._team import Team, local_rank
 from tdmer.learners._base import Learner, Setup, Stage, Task
 from tdmer.learners._registry import LEARNERS
@@ -38,6 +49,7 @@ class Plan:
     inventory: Inventory
     tasks: list[Task]
     codec: Codec
+    code_bytes: float  # what a code usually takes
     budget: Budget | None  # None for a learner without a memory
     device: torch.device
     workers: int
@@ -45,14 +57,14 @@ class Plan:
     def new_learner(self) -> Learner:
         return _make_learner(self.settings, self.dataset, self.device)
 
-    def new_memory(self) -> ReplayMemory | None:
+    def new_memory(self, codec: Codec | None = None) -> ReplayMemory | None:
         if self.budget is None:
             return None
         return ReplayMemory(
             budget_bytes=None if self.budget.per_class else self.budget.nbytes,
             bytes_per_class=self.budget.nbytes if self.budget.per_class else None,
-            codec=self.codec,
-            raw_fraction=self.settings.raw_fraction,
+            codec=codec or self.codec,
+            raw_fraction=self.settings.raw_fraction or 0,
             max_error=self.settings.max_error,
             seed=self.settings.seed,
             device=self.device,
@@ -61,10 +73,10 @@ class Plan:
     def adaptive_copies(self, task: Task) -> int:
         """How many decoded copies of new images join each of the task's epochs."""
         is_smaller = saves_bytes(self.codec, self.dataset.image_shape)
-        stores_codes = self.budget is not None and is_smaller and self.settings.raw_fraction < 1
+        stores_codes = self.budget is not None and is_smaller and self.settings.raw_fraction != 1
         if self.codec.lossless or not stores_codes:
             return 0
-        return round(self.settings.adaptive_share * sum(task.class_sizes))
+        return round((self.settings.adaptive_share or 0) * sum(task.class_sizes))
 
     def epoch_length(self, task: Task, stage: Stage) -> int:
         """Images in an epoch: exact with equal updates, otherwise as if the memory were full."""
@@ -84,8 +96,8 @@ class Plan:
         if as_raw:
             per_class = max(1, class_bytes // math.prod(shape))
         else:
-            raw, room = plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction)
-            per_class = raw + room // (self.codec._code_bytes(shape) or 300)
+            raw, room = plan_quota(class_bytes, shape, self.codec, self.settings.raw_fraction or 0)
+            per_class = raw + int(room / self.code_bytes)
         return sum(min(size, per_class) for size in self.inventory.class_sizes[:classes])
 
 
@@ -104,11 +116,10 @@ class Resolved:
     def plan(self, classes_done: int = 0) -> Plan:
         settings, order, device = self.settings, self.order, self.device
         learner, image_bytes = LEARNERS[settings.learner], math.prod(self.dataset.image_shape)
-        codec = _make_codec(settings)
         budget = Budget.of(settings, image_bytes) if learner.uses_memory else None
-        if budget is not None:
-            _check_budget(budget, len(order), self.dataset, codec, settings)
-        _make_learner(settings, self.dataset, device)  # before the slow check of the images
+        network = _make_learner(settings, self.dataset, device)  # before the slow check of images
+        if settings.codec == "cim-cam" and not has_activation_maps(network):
+            raise SettingsError("cim-cam needs a network that pools feature maps; use --codec cim")
 
         dataset, skipped = check_images(self.dataset, order, self.options)
         if not self.team.agree_on([list(dataset.class_names), *count_images(dataset, order)]):
@@ -116,8 +127,20 @@ class Resolved:
         first_needed = 0 if learner.keeps_all_data and classes_done < len(order) else classes_done
         inventory = take_inventory(dataset, order, skipped, self.earlier, first_needed)
         tasks = _make_tasks(settings, inventory, budget, image_bytes)
+
+        # A resumed run may have lost its first task's images, but it has chosen its codec.
+        labels = next((x.labels for x in tasks if x.old_classes >= classes_done), None)
+        sample = cache(lambda: read_sample(dataset, [order[label] for label in labels or ()]))
+        if self.earlier is None:
+            settings = _choose_codec(settings, inventory, budget, image_bytes, sample)
+        codec = make_codec(settings)
+        code_bytes = usual_code_bytes(codec, dataset.image_shape, sample) if labels else 1
+        if budget is not None:
+            _check_budget(budget, len(order), min(code_bytes, image_bytes), settings)
         workers = self.options.workers
-        return Plan(settings, dataset, order, inventory, tasks, codec, budget, device, workers)
+        return Plan(
+            settings, dataset, order, inventory, tasks, codec, code_bytes, budget, device, workers
+        )
 
 
 def make_plan(settings: Settings, team: Team | None = None) -> Plan:
@@ -128,13 +151,13 @@ def make_plan(settings: Settings, team: Team | None = None) -> Plan:
 def resolve(settings: Settings, team: Team, earlier: Inventory | None) -> Resolved:
     device = find_device(settings.device)
     # These mistakes should not have to wait for a download.
-    _make_codec(settings)
+    check_codec_settings(settings)
     Budget.of(settings, image_bytes=1)
 
     options = _data_options(settings, earlier)
     dataset = _open_dataset(settings, options, team)
     order = find_class_order(settings.class_order, dataset.class_names)
-    settings = _fill_defaults(settings, dataset, len(order), device)
+    settings = _fill_defaults(fill_codec_defaults(settings), dataset, len(order), device)
     return Resolved(settings, team, device, options, dataset, order[: settings.classes], earlier)
 
 
@@ -167,11 +190,18 @@ def _call_with_settings(factory: Any, settings: Settings, *arguments: Any) -> An
     return factory(*arguments, **{x: getattr(settings, x) for x in names if hasattr(settings, x)})
 
 
-def _make_codec(settings: Settings) -> Codec:
-    try:
-        return _call_with_settings(CODECS[settings.codec], settings)
-    except ValueError as error:
-        raise SettingsError(str(error)) from error
+def _choose_codec(
+    settings: Settings,
+    inventory: Inventory,
+    budget: Budget | None,
+    image_bytes: int,
+    sample: Sample,
+) -> Settings:
+    if settings.codec == AUTO:
+        sizes = inventory.class_sizes
+        needed = budget and max(sizes) * image_bytes / max(1, budget.class_bytes(len(sizes)))
+        settings = fill_codec_defaults(choose_automatically(settings, needed or None, sample))
+    return reach_ratio(settings, sample)
 
 
 def _make_learner(settings: Settings, dataset: Dataset, device: torch.device) -> Learner:
@@ -245,18 +275,14 @@ def _fill_defaults(
     )
 
 
-def _check_budget(
-    budget: Budget, classes: int, dataset: Dataset, codec: Codec, settings: Settings
-) -> None:
+def _check_budget(budget: Budget, classes: int, exemplar_bytes: float, settings: Settings) -> None:
     class_bytes = budget.class_bytes(classes)
-    try:
-        plan_quota(class_bytes, dataset.image_shape, codec, settings.raw_fraction)
-    except ValueError as error:
+    if class_bytes < exemplar_bytes:
         flag = "--memory-per-class" if budget.per_class else "--memory"
         raise SettingsError(
             f"the memory leaves each of {classes} classes {class_bytes:,} bytes, "
             f"too few for one {settings.codec} exemplar; raise {flag}"
-        ) from error
+        )
 
 
 def _make_tasks(

@@ -61,6 +61,7 @@ PRESETS: dict[str, Values] = {
         "increment": 2,
         "backbone": "resnet8",
         "memory": 200,
+        "codec": "cp",
         "max_error": 0.15,  # the night sky is so dark that few of its crops are within 0.07
         "batch_size": 32,
         "epoch_scale": 0.05,

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from tdmer.codecs import Codec
 from tdmer.experiment._evaluation import Accuracy
 from tdmer.experiment._plan import Plan
 from tdmer.ops._backends import backend_name
@@ -62,10 +63,13 @@ def summarise(history: Sequence[Accuracy]) -> dict[str, object]:
     }
 
 
-def collect_results(plan: Plan, processes: int, tasks: Sequence[TaskResult]) -> Results:
+def collect_results(
+    plan: Plan, codec: Codec, processes: int, tasks: Sequence[TaskResult]
+) -> Results:
     results: Results = {
         "format": FORMAT,
         "config": plan.settings.config(),
+        "codec": {"name": codec.name, **asdict(codec)},
         "backend": backend_name(plan.device),
         "processes": processes,
         "class_order": plan.class_order,

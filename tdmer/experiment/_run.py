@@ -8,12 +8,15 @@ from functools import partial
 import torch
 
 from tdmer import ReplayMemory
+from tdmer.codecs import Codec
 from tdmer.codecs._files import Record
+from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import Split
 from tdmer.data._images import Shard, TaskImages, must_stream, open_images
 from tdmer.data._pool import Pool
 from tdmer.experiment._checkpoint import Checkpoint, Position, pack_optimizer, restore_optimizer
 from tdmer.experiment._evaluation import evaluate, features_of, normalised
+from tdmer.experiment._exemplars import box_finder, mrdc_quality
 from tdmer.experiment._loop import StageTrainer
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._plan import Plan
@@ -57,7 +60,7 @@ class Run:
         """Learn all remaining tasks."""
         while len(self.finished) < len(self.plan.tasks):
             self.learn_next_task()
-        return collect_results(self.plan, self.team.size, self.finished)
+        return collect_results(self.plan, self._codec, self.team.size, self.finished)
 
     def learn_next_task(self) -> None:
         position = self._resume_at[0] if self._resume_at else None
@@ -98,17 +101,23 @@ class Run:
         if not is_resumed:
             self._call_hook(self.learner.prepare, task, new)
         if stages := self._remaining_stages(task, "mixed"):
-            self._train(task, stages, self._pool(new, plan.adaptive_copies(task)))
+            self._train(task, stages, self._pool(new, self._adaptation(task, new)))
         self._call_hook(self.learner.finish, task, new)
-        if (memory := self.memory) is None:
+        if self.memory is None:
             return
 
-        batches = normalised(new, plan.dataset.test_transform, team.shard)
+        transform = plan.dataset.test_transform
+        batches = normalised(new, transform, team.shard)
         features = team.gather(features_of(self.learner, batches))
 
         def choose_exemplars() -> Record | None:
-            new.add_to(memory, features)
-            return memory._to_record() if team.size > 1 else None
+            if plan.settings.mrdc and task.index == 0:
+                count = max(1, plan.tasks[-1].nominal_exemplars)
+                quality = mrdc_quality(self.learner, new, features, count, transform)
+                self.memory = plan.new_memory(replace(plan.codec, quality=quality))  # type: ignore[call-arg]
+            assert self.memory is not None
+            new.add_to(self.memory, features, box_finder(plan.codec, self.learner, transform))
+            return self.memory._to_record() if team.size > 1 else None
 
         chosen = team.from_leader(choose_exemplars)
         if not team.leads:
@@ -138,15 +147,28 @@ class Run:
             split, classes, labels.start, plan.device, stream=stream, workers=plan.workers
         )
 
-    def _pool(self, new: TaskImages | None, copies: int = 0) -> Pool:
+    @property
+    def _codec(self) -> Codec:
+        """MRDC's differs from the plan's."""
+        return self.plan.codec if self.memory is None else self.memory.codec
+
+    def _adaptation(self, task: Task, new: TaskImages) -> Adaptation | None:
+        plan, codec = self.plan, self._codec
+        copies = plan.adaptive_copies(task)
+        replaced = round((plan.settings.decoded_share or 0) * len(new))
+        if codec.lossless or not (copies or replaced):
+            return None
+        find_boxes = box_finder(codec, self.learner, plan.dataset.test_transform)
+        return Adaptation(codec, copies, replaced, find_boxes)
+
+    def _pool(self, new: TaskImages | None, adaptation: Adaptation | None = None) -> Pool:
         plan = self.plan
         assert plan.settings.augment is not None
         return Pool(
             new,
             self.memory,
             plan.dataset.augment,
-            codec=plan.codec,
-            copies=copies,
+            adaptation=adaptation,
             policy=plan.settings.augment,
         )
 

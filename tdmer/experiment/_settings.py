@@ -1,17 +1,22 @@
 """Every setting of a run. The command's flags and the keys of a TOML file come from here."""
 
 import math
+from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
+from tdmer.codecs import Codec
 from tdmer.codecs._registry import CODECS
 from tdmer.data._policies import POLICIES
 from tdmer.data._registry import DATASETS
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.learners._registry import LEARNERS
 from tdmer.models._staged import Stem
+
+AUTO = "auto"
+DIALS = ("rank", "quality", "side")  # a codec has at most one, which a ratio can choose
 
 _TYPE_NAMES = {
     bool: "true or false",
@@ -26,7 +31,7 @@ _LARGEST_SEED = 2**32 - 1
 
 def _setting(
     default: object,
-    group: str,
+    group: str | None,  # None for a setting without a flag
     description: str,
     *,
     within: tuple[float, float] | None = None,
@@ -42,7 +47,7 @@ def _at_least(lowest: float) -> tuple[float, float]:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults are the paper's iCaRL with CP exemplars on CIFAR-100, Base0 Inc10."""
+    """The defaults are the paper's iCaRL on CIFAR-100, Base0 Inc10."""
 
     dataset: str = _setting("cifar100", "Data", "Data set", among=DATASETS)
     data: str | None = _setting(
@@ -81,14 +86,37 @@ class Settings:
     memory_per_class: int | str | None = _setting(
         None, "Memory", "Budget for each class instead, in raw images (20) or in bytes (60KiB)"
     )
-    codec: str = _setting("cp", "Memory", "How exemplars are stored", among=CODECS)
-    rank: int = _setting(12, "Memory", "Rank R of the CP codec", within=_at_least(1))
-    raw_fraction: float = _setting(
-        0.2, "Memory", "Share ε of the bytes that holds herded raw images", within=(0, 1)
+    codec: str = _setting(
+        AUTO, "Memory", "How exemplars are stored", among=ChainMap(CODECS, {AUTO: Codec})
     )
-    max_error: float = _setting(
-        0.07, "Memory", "Largest relative error τ of a coded exemplar", within=_at_least(0)
+    ratio: float | None = _setting(
+        None,
+        "Memory",
+        "Mean compression ratio on the first task's images; chooses the rank, quality or side",
+        within=(0.01, 1e6),
     )
+    rank: int | None = _setting(
+        None, "Memory", "Rank R of CP (12) or another tensor codec", within=_at_least(1)
+    )
+    quality: float | None = _setting(
+        None, "Memory", "Quality of sparse-tucker (50), jpeg, webp or avif", within=(0, 100)
+    )
+    side: int | None = _setting(
+        None, "Memory", "Side to which downsample, cim and cim-cam shrink", within=_at_least(1)
+    )
+    mrdc: bool = _setting(
+        False, "Memory", "Choose JPEG's quality after the first task, as MRDC does"
+    )
+    raw_fraction: float | None = _setting(
+        None, "Memory", "Share ε of the bytes that holds herded raw images; 0.2", within=(0, 1)
+    )
+    max_error: float | None = _setting(
+        None,
+        "Memory",
+        "Largest relative error τ of a coded exemplar; 0.07 for cp, else no limit",
+        within=_at_least(0),
+    )
+    chosen_by_auto: bool = _setting(False, None, "Whether the codec's settings came from auto")
 
     learner: str = _setting("icarl", "Training", "Learner", among=LEARNERS)
     backbone: str | None = _setting(
@@ -112,8 +140,17 @@ class Settings:
         "Images in a step, over all processes; the learner's own",
         within=_at_least(1),
     )
-    adaptive_share: float = _setting(
-        0.1, "Training", "Share of new images whose decoded copies join each epoch", within=(0, 1)
+    adaptive_share: float | None = _setting(
+        None,
+        "Training",
+        "Share of new images whose decoded copies join each epoch; 0.1",
+        within=(0, 1),
+    )
+    decoded_share: float | None = _setting(
+        None,
+        "Training",
+        "Share of new images that each epoch replaces by decoded ones; 0",
+        within=(0, 1),
     )
     lambda1: float = _setting(1.0, "Training", "Loss weight of a raw exemplar", within=_at_least(0))
     lambda2: float = _setting(

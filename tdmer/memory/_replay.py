@@ -19,7 +19,7 @@ from tdmer.memory._decoding import batch_from
 from tdmer.memory._inputs import as_features, group_by_label
 from tdmer.memory._quota import Quota, plan_quota, saves_bytes
 from tdmer.memory._record import pack_exemplars, unpack_exemplars
-from tdmer.memory._selection import Encoder, Reader, Selection, fill_coded, gather
+from tdmer.memory._selection import TRIALS, BoxFinder, Reader, Selection, fill_coded, gather
 from tdmer.ops import Augment, Draws
 from tdmer.ops._checks import as_device, as_images, as_integers, check_integer, check_number
 from tdmer.ops._layout import ImageShape, image_shape
@@ -141,12 +141,9 @@ class ReplayMemory:
         shape: ImageShape,
         labels: Tensor | ArrayLike,
         features: Tensor | ArrayLike | None,
-        encode: Encoder | None = None,
+        find_boxes: BoxFinder | None = None,
     ) -> None:
-        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once.
-
-        `encode` stands in for the codec's own call, to give it hints.
-        """
+        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once."""
         self._check_shape(shape)
         members = group_by_label(labels, count)
         feature_rows = None if features is None else as_features(features, count)
@@ -169,8 +166,9 @@ class ReplayMemory:
             else:
                 row, stored = arena.rows[label], arena.read(arena.rows[label], shape)
             selections[row] = Selection(stored, read, positions, feature_rows, quota, rng)
-        encode = encode or (lambda images, _: self.codec._encode_and_measure(images))
-        fill_coded(list(selections.values()), encode, shape, self._max_error, self.device)
+        fill_coded(
+            list(selections.values()), self.codec, find_boxes, shape, self._max_error, self.device
+        )
         contents = {row: selection.content() for row, selection in selections.items()}
         short = [contents[row] for row, selection in selections.items() if selection.ran_out]
 
@@ -325,7 +323,10 @@ class ReplayMemory:
         memory._counter = counter
         if shape is not None:
             quota = memory._plan(len(classes), shape)
-            if any(len(c.raw) > quota.raw or c.coded.nbytes > quota.room for c in classes):
+            if any(
+                len(c.raw) > quota.raw and not TRIALS or c.coded.nbytes > quota.room
+                for c in classes
+            ):
                 raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
             for content in classes:
                 codec._verify(content.coded, shape)

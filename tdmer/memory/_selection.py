@@ -6,22 +6,25 @@ join it at random places, which keeps old and new ones with equal probability.
 """
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tdmer.codecs import Codec
 from tdmer.codecs._packed import Packed
 from tdmer.memory._arena import ClassContent
 from tdmer.memory._herding import herd
 from tdmer.memory._quota import Quota
 from tdmer.ops._layout import ImageShape
 
+TRIALS = os.environ.get("TDMER_TRIALS", "")
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 
 Reader = Callable[[np.ndarray], Tensor]  # the uint8 (N, C, H, W) images at some positions
-Encoder = Callable[[Tensor, Tensor], tuple[Packed, Tensor]]  # images and labels to codes and errors
+BoxFinder = Callable[[Tensor, Tensor], Tensor]  # uint8 images and their labels to `_encode`'s boxes
 
 
 class Selection:
@@ -48,6 +51,7 @@ class Selection:
         self._rejected = False
         self._codes = [stored.coded.narrow(0, 0).to("cpu")]
         self._round = np.empty(0, dtype=np.int64)
+        self._kept = [self._round]
 
         order = _random_order(stored, len(members), rng)
         raw_places = np.flatnonzero(~self._is_code(order))[: quota.raw]
@@ -86,6 +90,7 @@ class Selection:
         # The first code that does not fit ends the class: skipping it would favour plain images.
         kept = offered.prefix_within(self._room)
         self._codes.append(kept)
+        self._kept.append(self._round[keep][: len(kept)])
         self._room -= kept.nbytes
         self._is_full = self._room == 0 or len(kept) < len(offered)
         self._tested += len(passed)
@@ -96,6 +101,13 @@ class Selection:
         raw = self._pixels(self._raw, torch.device("cpu"))
         seen = self._stored.seen + len(self._members)
         coded = Packed.cat(self._codes)
+        if "spare" in TRIALS and not self._is_full:
+            kept = np.concatenate(self._kept)
+            extra = (raw.shape[1] - 4 - coded.sizes()).cumsum(0).numpy()
+            count = int(((extra <= self._room) & (self._is_code(kept).cumsum() == 0)).sum())
+            raw = torch.cat([raw, self._pixels(kept[:count], torch.device("cpu"))])
+            coded = coded.narrow(count, len(coded))
+            self._tested, self._passed = self._tested - count, self._passed - count
         return ClassContent(self.label, raw, coded, seen, self._tested, self._passed)
 
     def _usual_cost(self) -> float:
@@ -112,7 +124,11 @@ class Selection:
     def _herd_new_raw(self, features: Tensor, rng: np.random.Generator) -> None:
         """Give the raw places that new images won to herded ones; the others stay at random."""
         is_new = self._raw >= self._first_new
-        if is_new.any():
+        if "herd" in TRIALS and len(self._members):
+            picks = self._first_new + herd(gather(features, self._members), len(self._members))
+            self._raw[is_new] = picks[: is_new.sum()]
+            self._queue[self._queue >= self._first_new] = picks[is_new.sum() :]
+        elif is_new.any():
             picks = herd(gather(features, self._members), int(is_new.sum()))
             others = rng.permutation(np.delete(np.arange(len(self._members)), picks))
             self._raw[is_new] = self._first_new + picks
@@ -132,7 +148,8 @@ class Selection:
 
 def fill_coded(
     selections: Sequence[Selection],
-    encode: Encoder,
+    codec: Codec,
+    find_boxes: BoxFinder | None,
     image_shape: ImageShape,
     max_error: float | None,
     device: torch.device,
@@ -143,7 +160,9 @@ def fill_coded(
         for group, pixels in _start_rounds(selections, limit, device):
             counts = [len(rows) for rows in pixels]
             labels = torch.from_numpy(np.repeat([selection.label for selection in group], counts))
-            codes, errors = encode(torch.cat(pixels).unflatten(1, image_shape), labels.to(device))
+            images = torch.cat(pixels).unflatten(1, image_shape)
+            boxes = find_boxes(images, labels.to(device)) if find_boxes and len(images) else None
+            codes, errors = codec._encode_and_measure(images, boxes)
             passed = errors.cpu().double() <= (math.inf if max_error is None else max_error)
             parts = zip(group, codes.to("cpu").split(counts), passed.split(counts), strict=True)
             for selection, class_codes, class_passed in parts:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import tdmer
+from tdmer.data._adaptation import Adaptation
 from tdmer.data._images import ResidentImages
 from tdmer.data._policies import POLICIES
 from tdmer.data._pool import Pool
@@ -47,7 +48,7 @@ def test_a_shorter_or_longer_epoch_draws_evenly(length, repeats):
 def test_adaptive_training_adds_fresh_decoded_copies_each_epoch():
     new = noise(30, 0)
     codes = tdmer.compress(new.images, tdmer.CP(1))
-    pool = Pool(new, None, PLAIN, codec=tdmer.CP(1), copies=5)
+    pool = Pool(new, None, PLAIN, adaptation=Adaptation(tdmer.CP(1), copies=5))
     copied = []
     for seed in range(2):
         images, labels, kinds = epoch(pool, len(pool), seed)
@@ -63,7 +64,9 @@ def test_adaptive_training_adds_fresh_decoded_copies_each_epoch():
 def test_an_epoch_does_not_depend_on_the_epochs_before_it():
     new = noise(20, 0)
     augment = tdmer.Augment(pad=2, flip=True, brightness=0.2)
-    used, fresh = (Pool(new, None, augment, codec=tdmer.CP(1), copies=4) for _ in range(2))
+    used, fresh = (
+        Pool(new, None, augment, adaptation=Adaptation(tdmer.CP(1), copies=4)) for _ in range(2)
+    )
     epoch(used, 24, seed=1)
     torch.testing.assert_close(epoch(used, 24, seed=2), epoch(fresh, 24, seed=2), rtol=0, atol=0)
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 import tdmer
 from tdmer.data import _feeds, _files
+from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import DataError, TensorSplit
 from tdmer.data._images import Shard, must_stream, open_images
 from tdmer.data._pool import Pool
@@ -66,7 +67,12 @@ def test_a_streamed_epoch_equals_a_resident_one(dataset, in_files):
     if not in_files:
         split = TensorSplit(split.read(torch.arange(120)), split.classes)
     streamed, resident = (
-        Pool(task(split, stream), old_memory(dataset), dataset.augment, codec=CODEC, copies=9)
+        Pool(
+            task(split, stream),
+            old_memory(dataset),
+            dataset.augment,
+            adaptation=Adaptation(CODEC, copies=9),
+        )
         for stream in (True, False)
     )
     assert len(streamed) == len(resident)
@@ -96,7 +102,9 @@ def test_an_epoch_depends_on_its_generator_alone(dataset):
 @pytest.mark.parametrize("policy", ["none", "randaugment"])
 def test_shards_get_the_pixels_of_one_process(dataset, stream, policy):
     images = task(dataset.train, stream)
-    pool = Pool(images, old_memory(dataset), RESIZED, codec=CODEC, copies=9, policy=policy)
+    pool = Pool(
+        images, old_memory(dataset), RESIZED, adaptation=Adaptation(CODEC, copies=9), policy=policy
+    )
     shards = [epoch(pool, (rank, 3)) for rank in range(3)]
     assert [[len(batch.labels) for batch in shard[-2:]] for shard in shards] == [
         [5, 0],
@@ -150,7 +158,7 @@ def test_the_copies_of_a_streamed_set_are_bounded_and_renewed(dataset, monkeypat
     monkeypatch.setattr(_feeds, "MAX_STREAMED_COPIES", 3)
     originals = task(dataset.train, stream=False)
     decoded = tdmer.compress(originals.images, CODEC).decode()
-    pool = Pool(task(dataset.train), None, tdmer.Augment(), codec=CODEC, copies=20)
+    pool = Pool(task(dataset.train), None, tdmer.Augment(), adaptation=Adaptation(CODEC, copies=20))
     chosen = []
     for seed in range(2):
         images, labels, _ = joined(epoch(pool, seed=seed, length=len(pool)))

@@ -17,6 +17,7 @@ DEFAULTS = {
     "dataset": "patches",
     "increment": 2,
     "memory": 24,
+    "codec": "cp",
     "rank": 2,
     "max_error": 0.5,
     "batch_size": 16,

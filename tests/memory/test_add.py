@@ -28,7 +28,7 @@ def encoded(monkeypatch):
     """Every batch of images that reaches the CP encoder."""
     batches, encode = [], tdmer.CP._encode_and_measure
 
-    def spy(codec, images):
+    def spy(codec, images, boxes):
         batches.append(images.clone())
         return encode(codec, images)
 

@@ -1,0 +1,27 @@
+"""Adaptive training: new images that have been through the codec, so artefacts mean nothing."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tdmer.codecs import Codec
+from tdmer.codecs._packed import Packed
+from tdmer.memory._selection import BoxFinder
+from tdmer.ops._layout import image_shape
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Each epoch adds `copies` decoded images, and puts `replaced` in their originals' place."""
+
+    codec: Codec
+    copies: int = 0
+    replaced: int = 0
+    find_boxes: BoxFinder | None = None  # for a codec that wants them
+
+    def encode(self, images: Tensor, labels: Tensor) -> Packed:
+        boxes = None if self.find_boxes is None else self.find_boxes(images, labels)
+        return self.codec._encode(images, boxes)
+
+    def round_trip(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.codec._decode(self.encode(images, labels), image_shape(images), None)
