@@ -108,16 +108,12 @@ struct AlsPlan {
   Grid grid;
 };
 
-constexpr int64_t kMaxWorkspaceBytes = int64_t{512} << 20;
-constexpr int kReservedSharedBytes = 1024;  // per block, from compute capability 8.0 on
-
 // With a workspace the grid is persistent: only blocks that can run at once get a part of it.
 inline AlsPlan als_plan(const AlsLayout& layout, int threads, int resident, int64_t count,
                         const Device& device) {
   int64_t blocks = std::min<int64_t>(count, device.max_blocks);
   if (layout.workspace_bytes > 0) {
-    resident = std::min(resident, (device.shared_bytes + kReservedSharedBytes) /
-                                      (layout.shared_bytes + kReservedSharedBytes));
+    resident = std::min(resident, blocks_in_shared(layout.shared_bytes, device));
     blocks = std::min({blocks, int64_t{device.multiprocessors} * resident,
                        kMaxWorkspaceBytes / layout.workspace_bytes});
   }

@@ -17,11 +17,18 @@ struct Taps {
 // tile if that tap is outside the image. The products stay below 2^28.
 class Axis {
  public:
-  __device__ __forceinline__ Axis(int start, int box, int side, int out, int tile)
+  // The whole image as one tile.
+  __device__ __forceinline__ Axis(int start, int box, int side, int out)
       : start_(max(-kMaxCropExtent, min(start, kMaxCropExtent))),
         box_(max(1, min(box, kMaxCropExtent))),
         side_(side),
-        out_(out) {
+        out_(out),
+        origin_(0),
+        begin_(0),
+        end_(out) {}
+
+  __device__ __forceinline__ Axis(int start, int box, int side, int out, int tile)
+      : Axis(start, box, side, out) {
     const int stride = resized() ? kResizeStride : kTileSide;
     origin_ = tile * stride;
     const bool is_last = origin_ + kTileSide >= side;
@@ -36,6 +43,11 @@ class Axis {
   // The tile owns outputs [begin, end), counted before any flip.
   __device__ __forceinline__ int begin() const { return begin_; }
   __device__ __forceinline__ int end() const { return end_; }
+
+  // The pixels of the image that the box covers.
+  __device__ __forceinline__ int first_pixel() const { return max(start_, 0); }
+  __device__ __forceinline__ int end_pixel() const { return min(start_ + box_, side_); }
+  __device__ __forceinline__ bool meets_image() const { return first_pixel() < end_pixel(); }
 
   // The position within the tile of a pixel of the box, or -1 if it is outside the image.
   __device__ __forceinline__ int locate(int in_box) const {

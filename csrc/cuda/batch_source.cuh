@@ -11,7 +11,11 @@ struct Source {
   Kind kind;
   int64_t label;
   const uint8_t* data;
+  int size = 0;  // of a code that varies in size
 };
+
+// CP's codes are addressed by stride, and SparseTucker's through a list of their ends.
+enum class Codes { kFixed, kVarying };
 
 // The last row with first <= position, or -1. A warp probes 32 rows at once, so that up to 1,024
 // classes cost two dependent loads where a binary search would cost ten.
@@ -45,7 +49,23 @@ __device__ __forceinline__ const uint8_t* arena_item(const BatchParams& params, 
   return fits ? params.arena + offset + slot * bytes : nullptr;
 }
 
+__device__ __forceinline__ int32_t load_unaligned(const uint8_t* bytes) {
+  return static_cast<int32_t>(bytes[0] | bytes[1] << 8 | bytes[2] << 16 | uint32_t{bytes[3]} << 24);
+}
+
+// A class's code of varying size. It has no data if it or its end leaves the arena.
+__device__ __forceinline__ Source find_varying(const BatchParams& params, const ClassRow& row,
+                                               int64_t slot) {
+  const uint8_t* end = arena_item(params, row.ends_offset, slot, sizeof(int32_t));
+  if (!end || row.coded_offset < 0) return {};
+  const int32_t start = slot ? load_unaligned(end - sizeof(int32_t)) : 0,
+                stop = load_unaligned(end);
+  if (start < 0 || stop < start || stop > params.arena_bytes - row.coded_offset) return {};
+  return {Kind::kCoded, row.label, params.arena + row.coded_offset + start, stop - start};
+}
+
 // Every lane of the warp must call it, with the same position.
+template <Codes kCodes>
 __device__ __forceinline__ Source find_source(const BatchParams& params, int64_t position) {
   constexpr Source kInvalid = {Kind::kInvalid, -1, nullptr};
   if (position < 0) return kInvalid;
@@ -63,6 +83,10 @@ __device__ __forceinline__ Source find_source(const BatchParams& params, int64_t
   const Shape& shape = params.shape;
   const int64_t slot = wrapping_difference(position, row.first);
   const bool is_raw = slot < row.raw_count;
+  if (kCodes == Codes::kVarying && !is_raw) {
+    const Source code = find_varying(params, row, wrapping_difference(slot, row.raw_count));
+    return code.data ? code : kInvalid;
+  }
   const uint8_t* data =
       is_raw
           ? arena_item(params, row.raw_offset, slot, shape.channels * shape.height * shape.width)
@@ -70,6 +94,16 @@ __device__ __forceinline__ Source find_source(const BatchParams& params, int64_t
                        shape.rank * (kWeightBytes + shape.channels + shape.height + shape.width));
   if (!data) return kInvalid;
   return {is_raw ? Kind::kRaw : Kind::kCoded, row.label, data};
+}
+
+// The pixels of a source that is not coded.
+__device__ __forceinline__ Images image_of(const BatchParams& params, const Source& source) {
+  const int height = static_cast<int>(params.shape.height);
+  const int width = static_cast<int>(params.shape.width);
+  Images image =
+      source.kind == Kind::kNew ? params.new_images : Images{{}, 1, 0, height * width, width, 1};
+  image.data = source.data;
+  return image;
 }
 
 }  // namespace tdmer::cuda

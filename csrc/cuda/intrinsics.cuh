@@ -5,12 +5,32 @@
 
 #include <cstdint>
 
+#include "cuda/device.h"
+
 namespace tdmer::cuda {
 
 // The block's Grid::shared_bytes, aligned to 16.
 __device__ __forceinline__ float* shared_memory() {
   extern __shared__ float4 dynamic_shared[];
   return reinterpret_cast<float*>(dynamic_shared);
+}
+
+// __syncthreads() for some whole warps of a block, which may wait at different places. `barrier`
+// is from 1 to kNamedBarriers - 1.
+__device__ __forceinline__ void sync_warps(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
+// The sum over all lanes, in every lane.
+__device__ __forceinline__ int warp_sum(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kWholeWarp, value);
+#else
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  return value;
+#endif
 }
 
 // Rounds half to even and clamps to 0..255. NaN gives 0.

@@ -43,6 +43,23 @@ __device__ __forceinline__ uint16_t round_to_bfloat16(float value) {
   return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+// The whole warp must call it. The shuffle shows the compiler that all lanes get the same.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
+// The sum over this lane and those before it.
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_sync(kWholeWarp, value, lane_index() - distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Every lane receives the result, and the order of operations is fixed.
 template <typename Value, typename Combine>
 __device__ __forceinline__ Value warp_reduce(Value value, Combine combine) {

@@ -15,4 +15,12 @@ void reconstruct(const ReconstructParams& params, const Launch& launch);
 
 void batch(const BatchParams& params, const Launch& launch);
 
+int64_t sparse_encode_workspace_bytes(const Shape& shape, int64_t count);
+void sparse_encode(const SparseEncodeParams& params, const Launch& launch);
+
+void sparse_decode(const SparseDecodeParams& params, const Launch& launch);
+
+int64_t sparse_batch_workspace_bytes(const Shape& shape, int64_t count);
+void sparse_batch(const BatchParams& params, const Launch& launch);
+
 }  // namespace tdmer::cuda

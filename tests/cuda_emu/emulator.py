@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -25,6 +26,8 @@ SOURCES = (*sorted(KERNELS.glob("*.cu")), *RUNTIME)
 ORDERS = ("forward", "reverse", "random")
 SMALLEST_SHARED_BYTES = 64 * 1024  # compute capability 7.5
 LARGEST_SHARED_BYTES = 227 * 1024  # 9.0 and 10.0
+
+_BARRIER = re.compile(r"(?<!void )\b(__syncthreads|__syncwarp|sync_warps)\(")
 
 
 class Settings(NamedTuple):
@@ -92,12 +95,12 @@ def load() -> Emulator:
 
 
 def barrier_sites(directory: Path = KERNELS) -> list[str]:
-    """Every __syncthreads() in the sources, as "file:line"."""
+    """Every barrier in the sources, as "file:line"."""
     return [
         f"{path.name}:{number}"
         for path in sorted(directory.glob("*.cu*"))
         for number, line in enumerate(path.read_text().splitlines(), start=1)
-        if "__syncthreads()" in line.partition("//")[0]
+        if _BARRIER.search(line.partition("//")[0])
     ]
 
 
@@ -122,7 +125,7 @@ def build_library(name: str, sources: Sequence[Path], flags: Sequence[str] = ())
 def build_objects(sources: Sequence[Path], flags: Sequence[str]) -> list[Path]:
     """Compile in parallel. An object is reused while its source, headers and command stand."""
     command = [*_compiler(), *compile_flags(), *flags, "-c"]
-    headers = [ROOT / "csrc" / "params.h"]
+    headers = sorted((ROOT / "csrc").glob("*.h"))
     for directory in (KERNELS, SHIM):
         headers += sorted(path for path in directory.rglob("*") if path.suffix in (".h", ".cuh"))
     common = _digest(*command, *(header.read_text() for header in headers))

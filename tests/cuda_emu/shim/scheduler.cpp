@@ -28,6 +28,7 @@ Record& record() {
 namespace {
 
 using tdmer::cuda::Grid;
+using tdmer::cuda::kNamedBarriers;
 using tdmer::cuda::kWarpSize;
 using tdmer::cuda::kWholeWarp;
 
@@ -71,7 +72,7 @@ class SharedMemory {
   std::vector<uint8_t> bytes_;
 };
 
-enum class State { kReady, kAtBlockBarrier, kAtWarpExchange, kFinished };
+enum class State { kReady, kAtBlockBarrier, kAtNamedBarrier, kAtWarpExchange, kFinished };
 
 struct Thread {
   Fiber fiber;
@@ -118,6 +119,9 @@ class Scheduler {
         if (threads[id].state == State::kAtWarpExchange) {
           return "deadlock: " + position(id) + " for lanes that never arrive";
         }
+        if (threads[id].state == State::kAtNamedBarrier) {
+          return "deadlock: " + position(id) + " for warps that never arrive";
+        }
       }
       const Thread& first = threads[0];
       for (int id : order_) {
@@ -133,8 +137,34 @@ class Scheduler {
   }
 
   void block_barrier(Site site) {
-    if (site.line == skipped_line_ && skipped_file_ == file_name(site)) return;
-    wait(State::kAtBlockBarrier, site);
+    if (!is_skipped(site)) wait(State::kAtBlockBarrier, site);
+  }
+
+  void warp_barrier(Site site) {
+    if (is_skipped(site)) return;
+    warp_exchange(site, kWholeWarp, 0);
+    if (thread_index.x % kWarpSize == 0) record().barriers.insert(describe(site));
+  }
+
+  void named_barrier(Site site, int barrier, int count) {
+    if (is_skipped(site)) return;
+    if (barrier < 1 || barrier >= kNamedBarriers || count < 1 || count % kWarpSize != 0) {
+      fail("not a named barrier for whole warps: " + describe(site));
+    }
+    std::vector<int>& waiting = named_barriers_[barrier];
+    waiting.push_back(thread_index.x);
+    if (static_cast<int>(waiting.size()) < count) return wait(State::kAtNamedBarrier, site);
+
+    // A GPU counts warps, so a count made up of parts of more warps means nothing there.
+    unsigned warps = 0;
+    for (int id : waiting) warps |= 1u << id / kWarpSize;
+    if (__builtin_popcount(warps) * kWarpSize != count) {
+      fail("more warps than it counts use the barrier at " + describe(site));
+    }
+    for (int id : waiting) release(id);
+    waiting.clear();
+    record().barriers.insert(describe(site));
+    wait(State::kReady, site);
   }
 
   const uint64_t* warp_exchange(Site site, unsigned mask, uint64_t value) {
@@ -154,8 +184,7 @@ class Scheduler {
         fail("divergent warp: lanes meet at " + describe(site) + " and " +
              describe(threads[other].site));
       }
-      threads[other].state = State::kReady;
-      turn_ = std::min(turn_, threads[other].turn);
+      release(other);
     }
     warp.waiting = 0;
     std::copy_n(warp.offered, kWarpSize, warp.exchanged);
@@ -176,6 +205,15 @@ class Scheduler {
     return "thread " + std::to_string(id) +
            (thread.state == State::kFinished ? " has returned"
                                              : " waits at " + describe(thread.site));
+  }
+
+  bool is_skipped(Site site) const {
+    return site.line == skipped_line_ && skipped_file_ == file_name(site);
+  }
+
+  void release(int id) {
+    threads[id].state = State::kReady;
+    turn_ = std::min(turn_, threads[id].turn);
   }
 
   void release_all() {
@@ -213,6 +251,7 @@ class Scheduler {
   const std::function<void()>& kernel_;
   std::vector<int> order_;
   std::vector<Warp> warps_;
+  std::vector<int> named_barriers_[kNamedBarriers];  // the threads that wait at each
   std::mt19937_64 random_;
   std::string skipped_file_, error_;
   int skipped_line_ = -1;
@@ -260,6 +299,12 @@ void run_grid(const char* name, const Grid& grid, const std::function<void()>& k
 }
 
 void block_barrier(Site site) { Scheduler::active->block_barrier(site); }
+
+void warp_barrier(Site site) { Scheduler::active->warp_barrier(site); }
+
+void named_barrier(Site site, int barrier, int threads) {
+  Scheduler::active->named_barrier(site, barrier, threads);
+}
 
 const uint64_t* warp_exchange(Site site, unsigned mask, uint64_t value) {
   return Scheduler::active->warp_exchange(site, mask, value);

@@ -17,13 +17,13 @@ struct Settings {
   Order order = Order::kForward;
   uint64_t seed = 0;
   tdmer::cuda::Device device = {4, 227 * 1024, INT32_MAX};
-  std::string skipped_barrier;  // "file.cu:line" of a __syncthreads() that does nothing
+  std::string skipped_barrier;  // "file.cu:line" of a barrier that does nothing
 };
 
 struct Record {
   int64_t launches = 0;
   tdmer::cuda::Grid last_grid = {};
-  std::set<std::string> barriers;  // "file.cu:line" of each __syncthreads() passed
+  std::set<std::string> barriers;  // "file.cu:line" of each barrier passed
 };
 
 Settings& settings();
@@ -47,6 +47,10 @@ struct Site {
 };
 
 void block_barrier(Site site);
+void warp_barrier(Site site);
+
+// Waits, at any site, until this many threads wait at the barrier of this number.
+void named_barrier(Site site, int barrier, int threads);
 
 // Waits for all 32 lanes at one site and returns their values, valid until the next exchange.
 const uint64_t* warp_exchange(Site site, unsigned mask, uint64_t value);

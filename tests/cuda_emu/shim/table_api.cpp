@@ -10,22 +10,28 @@ using tdmer::Op;
 using tdmer::cuda::kernels;
 
 // Like shared memory, the workspace starts as NaN.
-template <typename Params>
-void poison_workspace(Op op, const Params& params, const Launch& launch) {
-  const int64_t bytes =
-      kernels().workspace_bytes(op, params.shape, params.images.count, launch.threads);
+void poison_workspace(Op op, const tdmer::Shape& shape, int64_t count, const Launch& launch) {
+  const int64_t bytes = kernels().workspace_bytes(op, shape, count, launch.threads);
   if (bytes > 0) std::memset(launch.workspace, 0xff, bytes);
 }
 
 tdmer::KernelTable poisoning_table() {
   tdmer::KernelTable table = kernels();
   table.cp_als = [](const tdmer::CpAlsParams& params, const Launch& launch) {
-    poison_workspace(Op::kCpAls, params, launch);
+    poison_workspace(Op::kCpAls, params.shape, params.images.count, launch);
     kernels().cp_als(params, launch);
   };
   table.encode = [](const tdmer::EncodeParams& params, const Launch& launch) {
-    poison_workspace(Op::kEncode, params, launch);
+    poison_workspace(Op::kEncode, params.shape, params.images.count, launch);
     kernels().encode(params, launch);
+  };
+  table.batch = [](const tdmer::BatchParams& params, const Launch& launch) {
+    poison_workspace(Op::kBatch, params.shape, params.count, launch);
+    kernels().batch(params, launch);
+  };
+  table.sparse_encode = [](const tdmer::SparseEncodeParams& params, const Launch& launch) {
+    poison_workspace(Op::kSparseEncode, params.shape, params.images.count, launch);
+    kernels().sparse_encode(params, launch);
   };
   return table;
 }

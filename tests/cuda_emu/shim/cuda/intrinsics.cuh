@@ -16,6 +16,10 @@
 #define __launch_bounds__(...)
 
 #define __syncthreads() cuda_emu::block_barrier({__FILE__, __LINE__})
+#define __syncwarp() cuda_emu::warp_barrier({__FILE__, __LINE__})
+#define sync_warps(barrier, threads) cuda_emu::named_barrier({__FILE__, __LINE__}, barrier, threads)
+#define warp_sum(value) cuda_emu::sum({__FILE__, __LINE__}, value)
+#define __shfl_sync(mask, value, lane) cuda_emu::shuffle({__FILE__, __LINE__}, mask, value, lane)
 #define __ballot_sync(mask, predicate) cuda_emu::ballot({__FILE__, __LINE__}, mask, predicate)
 #define __shfl_xor_sync(mask, value, distance) \
   cuda_emu::shuffle_xor({__FILE__, __LINE__}, mask, value, distance)
@@ -34,14 +38,27 @@ inline unsigned ballot(Site site, unsigned mask, bool predicate) {
   return votes;
 }
 
+inline int sum(Site site, int value) {
+  const uint64_t* lanes = warp_exchange(site, tdmer::cuda::kWholeWarp, value);
+  uint64_t total = 0;
+  for (int lane = 0; lane < tdmer::cuda::kWarpSize; ++lane) total += lanes[lane];
+  return static_cast<int>(total);
+}
+
+// As on a GPU, only the low five bits of `lane` count.
 template <typename Value>
-Value shuffle_xor(Site site, unsigned mask, Value value, int distance) {
+Value shuffle(Site site, unsigned mask, Value value, unsigned lane) {
   uint64_t bits = 0;
   static_assert(sizeof value <= sizeof bits);
   std::memcpy(&bits, &value, sizeof value);
   const uint64_t* lanes = warp_exchange(site, mask, bits);
-  std::memcpy(&value, &lanes[(threadIdx.x ^ distance) % tdmer::cuda::kWarpSize], sizeof value);
+  std::memcpy(&value, &lanes[lane % tdmer::cuda::kWarpSize], sizeof value);
   return value;
+}
+
+template <typename Value>
+Value shuffle_xor(Site site, unsigned mask, Value value, int distance) {
+  return shuffle(site, mask, value, threadIdx.x ^ distance);
 }
 
 }  // namespace cuda_emu
@@ -75,6 +92,12 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((static_cast<uint64_t>(high) << 32 | low) >> (shift & 31));
+}
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(static_cast<unsigned __int128>(a) * b >> 64);
