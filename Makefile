@@ -9,7 +9,7 @@ export TDMER_CUDA_ARCHS
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench cuda-check package-check gpu-check
+.PHONY: demo test lint format bench fuzz cuda-check package-check gpu-check
 
 demo: .venv/.package
 	$(BIN)/tdmer demo
@@ -30,6 +30,9 @@ format: .venv/.tools
 bench: .venv/.package .venv/.tools
 	mkdir -p build
 	$(BIN)/pytest bench -q --benchmark-quiet --benchmark-json=build/bench.json $(BENCH_FLAGS)
+
+fuzz: .venv/.package .venv/.tools
+	$(BIN)/python -m tests.sanitizers.fuzz $(FUZZ_FLAGS)
 
 cuda-check: .venv/.tools
 	$(BIN)/python tests/cuda_emu/check_resources.py

@@ -1,5 +1,6 @@
 """Runs each job beside its rivals, and prints how they compare."""
 
+import functools
 import math
 import os
 from collections import defaultdict
@@ -34,7 +35,11 @@ def device(request):
 def images(request):
     """The usual inputs on the CPU, or as many photo crops where the data sets are absent."""
     side = request.param
-    count = math.ceil(_COUNTS[side] * request.config.getoption("--images"))
+    return _images(side, math.ceil(_COUNTS[side] * request.config.getoption("--images")))
+
+
+@functools.cache
+def _images(side, count):
     return benchmark_images(side)[:count] if DATA.is_dir() else photo_crops(count, (3, side, side))
 
 
@@ -65,10 +70,10 @@ def pytest_terminal_summary(terminalreporter, config):
     backend = backend_name(config.getoption("--device"))
     terminalreporter.section(f"{backend}, {torch.get_num_threads()} threads, {source}")
     write = terminalreporter.write_line
-    write(f"{'job':<14}{'contender':<18}{'µs an image':>14}{'tdmer is':>11}{'PSNR':>9}")
+    write(f"{'job':<24}{'contender':<18}{'µs an image':>14}{'tdmer is':>11}{'PSNR':>9}")
     for job, contenders in _rows.items():
-        ours = contenders.get("tdmer", {}).get("microseconds", math.nan)
+        ours = contenders.get("tdmer") or contenders.get("SparseTucker", {"microseconds": math.nan})
         for name, row in contenders.items():
-            ratio = "" if name == "tdmer" else f"{row['microseconds'] / ours:.1f}×"
+            ratio = "" if row is ours else f"{row['microseconds'] / ours['microseconds']:.2f}×"
             quality = f"{row['psnr']:.3f}" if "psnr" in row else ""
-            write(f"{job:<14}{name:<18}{row['microseconds']:>14,.3f}{ratio:>11}{quality:>9}")
+            write(f"{job:<24}{name:<18}{row['microseconds']:>14,.3f}{ratio:>11}{quality:>9}")

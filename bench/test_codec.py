@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tdmer
+from bench.batches import BATCH, coded_batches
 from tdmer.ops import _twin_cp
 from tdmer.ops._layout import image_shape
 from tdmer.ops._recipe import DEFAULT_SWEEPS, recipe_for
@@ -78,18 +79,6 @@ def test_decode_with_bmm(measure, device, images, piece_bytes):
 
 
 def test_batch(measure, device, images):
-    """128 coded exemplars, cropped, flipped, brightened and normalised."""
-    codec = tdmer.CP(rank_of(images))
-    memory = tdmer.ReplayMemory(images.nbytes, codec, raw_fraction=0, max_error=None, device=device)
-    memory.add(images, torch.arange(len(images)) % 10)
-    augment = tdmer.Augment(pad=4, flip=True, brightness=63 / 255, mean=0.5, std=0.25)
-    generator = torch.Generator().manual_seed(0)
-    index = torch.randint(len(memory), (128,), generator=generator)
-    draws = augment.draw(len(index), images.shape[2:], generator).to(device)
-    positions = index.to(device)
-
-    def draw():
-        return memory.batch(positions, augment=augment, draws=draws, validate=False)
-
-    (_, _, kinds), _ = measure("batch", "tdmer", images[index], draw)
+    work = coded_batches(images, tdmer.CP(rank_of(images)), device)
+    (_, _, kinds), _ = measure("batch", "tdmer", images[[0] * BATCH], work)
     assert (kinds == 2).all()

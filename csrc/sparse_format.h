@@ -54,6 +54,10 @@ struct Tables {
   uint8_t frequencies[kDistributions][kTokens];
   uint8_t starts[kDistributions][kTokens];
   uint8_t encoder_states[kDistributions][kStates];
+
+  // Two of the above again, in the form that takes a CPU the fewest instructions.
+  uint32_t wide_transitions[kDistributions * kStates];  // bits | symbol << 8 | next state << 16
+  uint16_t distribution_starts[8 * kScores];            // times kStates, for any score in int16
 };
 
 }  // namespace tdmer::sparse

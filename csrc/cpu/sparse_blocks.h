@@ -45,54 +45,57 @@ constexpr int channel_class(int channel) {
   return channel < kChannelClasses ? channel : kChannelClasses - 1;
 }
 
+constexpr int kScoreLanes = kLanes < 8 ? 8 : 16;
+typedef int16_t Scores __attribute__((vector_size(2 * kScoreLanes)));
+
 // A block's tokens. Zeros lie before each diagonal's lanes, and in two diagonals before the first.
 class TokenPlane {
  public:
+  static constexpr int kStride = 2 * kTile;
+
   void reset() {
     memset(rows_, 0, sizeof rows_);
     diagonals_ = 0;
   }
-  void start(int diagonals) { diagonals_ = diagonals; }
 
-  TDMER_INLINE int16_t* row(int diagonal) { return rows_[diagonal + 2] + kMargin; }
-  TDMER_INLINE const int16_t* row(int diagonal) const { return rows_[diagonal + 2] + kMargin; }
-  TDMER_INLINE int16_t* cleared_row(int diagonal) {
-    return static_cast<int16_t*>(memset(row(diagonal), 0, kTile * sizeof(int16_t)));
+  // Clears what the last block left past this one's extent. The caller writes every other token.
+  TDMER_INLINE void start(int diagonals) {
+    for (int diagonal = diagonals; diagonal < diagonals_; ++diagonal) {
+      for (int lane = 0; lane < kTile; lane += kScoreLanes) store(row(diagonal) + lane, Scores{});
+    }
+    diagonals_ = diagonals;
   }
-  // Zeros past the block's extent.
-  TDMER_INLINE const int16_t* coded_row(int diagonal) const {
-    return row(diagonal < diagonals_ ? diagonal : -1);
+
+  TDMER_INLINE int16_t* row(int diagonal) { return rows_ + (diagonal + 2) * kStride + kTile; }
+  TDMER_INLINE const int16_t* row(int diagonal) const {
+    return rows_ + (diagonal + 2) * kStride + kTile;
   }
 
  private:
-  static constexpr int kMargin = 16;
-  alignas(64) int16_t rows_[kDiagonals + 2][kMargin + kTile];
+  alignas(64) int16_t rows_[(kDiagonals + 2) * kStride];
   int diagonals_;
 };
 
-// Each lane's place in Tables::distribution_of, given the diagonals before this one.
-TDMER_INLINE void score_diagonal(const int16_t (&weights)[kWeights][kTile], int16_t prior,
-                                 const TokenPlane& own, const TokenPlane& previous_channel,
-                                 int diagonal, int16_t (&scores)[kTile]) {
-  constexpr int kStep = kLanes < 8 ? 8 : 16;
-  typedef int16_t Scores __attribute__((vector_size(2 * kStep)));
-  struct Run {  // a wrapper, since returning a vector wider than the baseline's changes the ABI
-    Scores lanes;
-  };
-  const int16_t *const last = own.row(diagonal - 1), *const before = own.row(diagonal - 2);
-  const int16_t* const other = previous_channel.coded_row(diagonal);
+// Each lane's score without its near term. A vector load of the last diagonal's tokens would wait
+// until all their stores had retired, so that term is left to `distribution_start`.
+TDMER_INLINE void start_scores(const int16_t (&weights)[kWeights][kTile], int16_t prior,
+                               const TokenPlane& own, const TokenPlane& previous_channel,
+                               int diagonal, int16_t (&scores)[kTile]) {
+  const int16_t* const before = own.row(diagonal - 2);
   TDMER_UNROLL
-  for (int lane = 0; lane < kTile; lane += kStep) {
-    const auto at = [lane](const int16_t* row) { return load<Run>(row + lane); };
-    Scores sum = at(weights[kConstant]).lanes + prior;
-    sum += at(weights[kChannel]).lanes * at(other).lanes;
-    sum += at(weights[kCorner]).lanes * at(before - 1).lanes;
-    sum += at(weights[kFar]).lanes * (at(before).lanes + at(before - 2).lanes);
-    sum += at(weights[kNear]).lanes * (at(last).lanes + at(last - 1).lanes);
-    sum >>= kScoreShift;
-    sum = sum < kScores ? sum : int16_t{kScores - 1};
-    memcpy(scores + lane, &sum, sizeof sum);
+  for (int lane = 0; lane < kTile; lane += kScoreLanes) {
+    const auto at = [lane](const int16_t* row) { return load<Scores>(row + lane); };
+    Scores sum = at(weights[kConstant]) + prior;
+    sum += at(weights[kChannel]) * at(previous_channel.row(diagonal));
+    sum += at(weights[kCorner]) * at(before - 1);
+    store(scores + lane, Scores(sum + at(weights[kFar]) * (at(before) + at(before - 2))));
   }
+}
+
+// A token's distribution, times kStates.
+TDMER_INLINE uint32_t distribution_start(const Tables& tables, uint16_t score, uint16_t near_weight,
+                                         uint32_t near) {
+  return tables.distribution_starts[(score + near_weight * near) >> kScoreShift];
 }
 
 }  // namespace tdmer::cpu::TDMER_ISA

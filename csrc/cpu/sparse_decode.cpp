@@ -9,22 +9,27 @@ namespace {
 constexpr int kOverrunBytes = kMaxBlockBytes + 16;
 
 struct Buffers {
-  uint8_t* stream;
-  TokenPlane* tokens;   // no tokens at all, then two planes in turn
-  uint16_t* non_zeros;  // token | row << 4 | diagonal << 8
+  TokenPlane* tokens;   // no tokens at all, then each channel's
+  uint16_t* non_zeros;  // places in the block's TokenPlane
   float* rows;          // the core times the horizontal cosines
   float* planes;        // [channel][row][column], before the colour product
+  uint8_t* stream;      // last, so that a sanitizer sees a read past it
 
   Buffers(const Shape& shape, Scratch& scratch)
-      : stream(scratch.take<uint8_t>(Strip(shape, 0).capacity() + kOverrunBytes)),
-        tokens(scratch.take<TokenPlane>(3)),
+      : tokens(scratch.take<TokenPlane>(1 + kGroupChannels)),
         non_zeros(scratch.take<uint16_t>(kBlockValues + 1)),
         rows(scratch.take<float>(kBlockValues)),
-        planes(scratch.take<float>(kGroupChannels * kBlockValues)) {}
+        planes(scratch.take<float>(kGroupChannels * kBlockValues)),
+        stream(scratch.take<uint8_t>(Strip(shape, 0).capacity() + kOverrunBytes)) {}
 };
 
+// The count is the low byte of `count`.
 TDMER_INLINE uint32_t low_bits(uint64_t word, uint32_t count) {
-  return static_cast<uint32_t>(word) & ((1u << count) - 1);
+#if defined(__BMI2__)
+  return _bzhi_u32(word, count);
+#else
+  return static_cast<uint32_t>(word) & ((1u << (count & 31)) - 1);
+#endif
 }
 
 struct Reader {
@@ -37,55 +42,89 @@ struct Reader {
     return load<uint64_t>(bytes + position / 8) >> position % 8;
   }
 
-  TDMER_INLINE uint32_t take(uint64_t& word, uint32_t count) {
-    const uint32_t bits = low_bits(word, count);
-    word >>= count;
+  TDMER_INLINE uint32_t read(uint32_t count) {
+    const uint32_t bits = low_bits(peek(), count);
     position += count;
     return bits;
   }
-
-  // Takes at most 12 bits from `word`.
-  TDMER_INLINE uint32_t token(const uint16_t* transitions, uint64_t& word) {
-    const uint32_t entry = transitions[state];
-    state = other_state;
-    other_state = (entry >> 8) + take(word, entry >> 4 & 15);
-    const uint32_t symbol = entry & 15;
-    return __builtin_expect(symbol == kEscape, 0) ? take(word, kEscapeBits) : symbol;
-  }
 };
 
-// Returns the number of non-zeros.
-TDMER_INLINE int read_tokens(const Tables& tables, Reader& reader, int kind, int extent,
-                             bool is_first, TokenPlane& own, const TokenPlane& previous_channel,
-                             uint16_t* non_zeros) {
-  const int diagonals = tables.diagonal_counts[extent];
-  const int16_t* const priors = tables.priors[kind][extent];
-  uint16_t* next = non_zeros;
-  own.start(diagonals);
-  for (int diagonal = 0; diagonal < diagonals; ++diagonal) {
-    alignas(32) int16_t scores[kTile];
-    const int16_t prior = priors[diagonal == 0 && is_first ? kFirstMean : diagonal];
-    score_diagonal(tables.weights[kind][diagonal], prior, own, previous_channel, diagonal, scores);
-    int16_t* const row = own.cleared_row(diagonal);
-    uint64_t word;
-    const auto read = [&](int64_t lane) __attribute__((always_inline)) {
+// Up to four tokens, of at most 12 bits each, from one load.
+class Burst {
+ public:
+  static constexpr int kTokens = 4;
+
+  TDMER_INLINE explicit Burst(Reader& reader) : reader_(reader), word_(reader.peek()) {}
+  TDMER_INLINE ~Burst() { reader_.position += static_cast<uint8_t>(taken_); }
+
+  TDMER_INLINE uint32_t token(const Tables& tables, uint32_t distribution_start) {
+    const uint32_t entry = tables.wide_transitions[distribution_start + reader_.state];
+    reader_.state = reader_.other_state;
+    reader_.other_state = (entry >> 16) + take(entry);
+    const uint8_t symbol = entry >> 8;
+    return __builtin_expect(symbol == kEscape, 0) ? take(kEscapeBits) : symbol;
+  }
+
+ private:
+  TDMER_INLINE uint32_t take(uint32_t count) {
+    const uint32_t bits = low_bits(word_, count);
+    word_ >>= count & 63;
+    taken_ += count;
+    return bits;
+  }
+
+  Reader& reader_;
+  uint64_t word_;
+  uint32_t taken_ = 0;  // in its low byte
+};
+
+// Appends the places of the non-zeros.
+TDMER_INLINE void read_diagonal(const Tables& tables, const int16_t (&weights)[kWeights][kTile],
+                                int16_t prior, int diagonal, Reader& reader, TokenPlane& own,
+                                const TokenPlane& previous_channel, uint16_t*& non_zeros) {
+  alignas(32) int16_t scores[kTile];
+  start_scores(weights, prior, own, previous_channel, diagonal, scores);
+  asm("" : "+m"(scores), "+m"(own));  // loads are cheaper than lane extractions and spills
+  const uint16_t* const last = reinterpret_cast<const uint16_t*>(own.row(diagonal - 1));
+  const int64_t end = end_lane(diagonal);
+#pragma GCC unroll 3
+  for (int64_t first = first_lane(diagonal); first < end; first += Burst::kTokens) {
+    Burst burst(reader);
+    TDMER_UNROLL
+    for (int64_t i = 0; i < Burst::kTokens; ++i) {
+      const int64_t lane = first + i;
+      if (lane >= end) break;
+      const uint32_t near = last[lane - 1] + last[lane];
       const uint32_t token =
-          reader.token(tables.transitions[tables.distribution_of[scores[lane]]], word);
-      row[lane] = token;
-      *next = token | lane << 4 | diagonal << 8;
-      next += token != 0;
-    };
-    int64_t lane = first_lane(diagonal);
-    for (; lane + 1 < end_lane(diagonal); lane += 2) {
-      word = reader.peek();
-      read(lane);
-      read(lane + 1);
-    }
-    if (lane < end_lane(diagonal)) {
-      word = reader.peek();
-      read(lane);
+          burst.token(tables, distribution_start(tables, scores[lane], weights[kNear][lane], near));
+      own.row(diagonal)[lane] = token;
+      *non_zeros = diagonal * TokenPlane::kStride + lane;
+      non_zeros += token != 0;
     }
   }
+}
+
+// Returns the number of non-zeros.
+__attribute__((noinline)) int read_tokens(const Tables& tables, Reader& shared_reader, int kind,
+                                          int extent, bool is_first, TokenPlane& own,
+                                          const TokenPlane& previous_channel, uint16_t* non_zeros) {
+  constexpr int kShortDiagonals = 12;  // unrolled, since a loop's overhead would dominate them
+  const auto& weights = tables.weights[kind];
+  const int16_t* const priors = tables.priors[kind][extent];
+  const int diagonals = tables.diagonal_counts[extent];
+  own.start(diagonals);
+  Reader reader = shared_reader;  // in registers
+  uint16_t* next = non_zeros;
+  TDMER_UNROLL
+  for (int d = 0; d < kShortDiagonals; ++d) {
+    if (d >= diagonals) break;
+    const int16_t prior = priors[d == 0 && is_first ? kFirstMean : d];
+    read_diagonal(tables, weights[d], prior, d, reader, own, previous_channel, next);
+  }
+  for (int d = kShortDiagonals; d < diagonals; ++d) {
+    read_diagonal(tables, weights[d], priors[d], d, reader, own, previous_channel, next);
+  }
+  shared_reader = reader;
   return next - non_zeros;
 }
 
@@ -162,12 +201,11 @@ bool decode_strip(const Tables& tables, const Shape& shape, const Strip strip, i
     for (int c = 0; c < strip.channels; ++c) {
       const int kind = channel_class(c);
       const int used = tables.extent_distribution[kind][extents[c]][c ? extents[c - 1] : kNoExtent];
-      uint64_t word = reader.peek();
-      extents[c] = reader.token(tables.transitions[used], word);
+      extents[c] = Burst(reader).token(tables, used * kStates);
       if (extents[c] == kNoExtent) return false;
-      const int count =
-          read_tokens(tables, reader, kind, extents[c], tile == 0, buffers.tokens[1 + c % 2],
-                      buffers.tokens[c ? 2 - c % 2 : 0], buffers.non_zeros);
+      TokenPlane& own = buffers.tokens[1 + c];
+      const int count = read_tokens(tables, reader, kind, extents[c], tile == 0, own,
+                                    buffers.tokens[c], buffers.non_zeros);
 
       float* const rows = buffers.rows;
       int32_t* block = nullptr;
@@ -177,16 +215,15 @@ bool decode_strip(const Tables& tables, const Shape& shape, const Strip strip, i
       }
       const auto read_level = [&](uint32_t token, float* value) __attribute__((always_inline)) {
         const uint32_t code = tables.token_codes[token];
-        word = reader.peek();
-        const uint32_t raw = reader.take(word, (code >> 16) + 1);
+        const uint32_t raw = reader.read((code >> 16) + 1);
         const int32_t magnitude = (code & 0xffff) + (raw >> 1);
-        const float size = magnitude + tables.offsets[token];
+        const float size = magnitude;
         store(value, load<uint32_t>(&size) | raw << 31);
         return raw & 1 ? -magnitude : magnitude;
       };
       float value;
-      const bool mean_moves = count > 0 && buffers.non_zeros[0] < kTokens;
-      if (mean_moves) means[c] += read_level(buffers.non_zeros[0], &value);
+      const bool mean_moves = own.row(0)[0] != 0;
+      if (mean_moves) means[c] += read_level(own.row(0)[0], &value);
       if constexpr (kWantsLevels) block[0] = means[c];
 
       TDMER_UNROLL
@@ -194,8 +231,9 @@ bool decode_strip(const Tables& tables, const Shape& shape, const Strip strip, i
         store(rows + i, splat(i < kTile ? means[c] * tables.cosines[0][0] : 0));
       }
       for (int i = mean_moves; i < count; ++i) {
-        const uint32_t entry = buffers.non_zeros[i], v = entry >> 4 & 15, u = (entry >> 8) - v;
-        const int32_t level = read_level(entry & 15, &value);
+        const uint32_t place = buffers.non_zeros[i], v = place % TokenPlane::kStride;
+        const uint32_t u = place / TokenPlane::kStride - v;
+        const int32_t level = read_level(own.row(0)[place], &value);
         if constexpr (kWantsLevels) block[v * padded_width + u] = level;
         TDMER_UNROLL
         for (int x = 0; x < kTile; x += kLanes) {
@@ -228,7 +266,7 @@ bool decode_streams(const Tables& tables, const Shape& shape, const uint8_t* cod
                     Rows wanted, uint8_t* pixels, int32_t* levels, void* memory) {
   Scratch scratch(memory);
   const Buffers buffers(shape, scratch);
-  for (int plane = 0; plane < 3; ++plane) buffers.tokens[plane].reset();
+  for (int plane = 0; plane <= kGroupChannels; ++plane) buffers.tokens[plane].reset();
 
   const int streams = stream_count(shape);
   int64_t first = kLengthBytes * (streams - 1);
@@ -240,7 +278,7 @@ bool decode_streams(const Tables& tables, const Shape& shape, const uint8_t* cod
       length = digits[0] | digits[1] << 8 | digits[2] << 16;
     }
     const Strip strip(shape, stream);
-    if (length > size - first || length > strip.capacity()) return false;
+    if (length < 2 || length > size - first || length > strip.capacity()) return false;
     if (strip.top < wanted.end && strip.top + kStripHeight > wanted.first) {
       memcpy(buffers.stream, code + first, length);
       memset(buffers.stream + length, 0, kOverrunBytes);

@@ -145,11 +145,14 @@ class Rounder {
     for (int diagonal = 0; diagonal < diagonals; ++diagonal) {
       alignas(32) int16_t scores[kTile];
       const int16_t prior = priors[diagonal == 0 && is_first_ ? kFirstMean : diagonal];
-      score_diagonal(tables_.weights[kind_][diagonal], prior, own_, other_, diagonal, scores);
-      int16_t* const row = own_.cleared_row(diagonal);
+      const auto& weights = tables_.weights[kind_][diagonal];
+      start_scores(weights, prior, own_, other_, diagonal, scores);
+      int16_t *const row = own_.row(diagonal), *const last = own_.row(diagonal - 1);
       for (int lane = first_lane(diagonal); lane < end_lane(diagonal); ++lane) {
         const Candidates& choice = candidates_[diagonal][lane];
-        const int used = tables_.distribution_of[scores[lane]];
+        const int used = distribution_start(tables_, scores[lane], weights[kNear][lane],
+                                            last[lane - 1] + last[lane]) /
+                         kStates;
         const int32_t nearest = choice.error[0] + tables_.prices[used][choice.token[0]];
         const int32_t lower = choice.error[1] + tables_.prices[used][choice.token[1]];
         const int down = lower < nearest;

@@ -109,3 +109,19 @@ def test_cutout_blackens_a_square_of_half_the_side():
     heights, widths = black[:, 0].any(2).sum(1), black[:, 0].any(1).sum(1)
     assert torch.equal(black.sum((1, 2, 3)), 3 * heights * widths)
     assert (heights.min(), heights.max(), widths.min(), widths.max()) == (8, 16, 8, 16)
+
+
+def test_decoded_images_can_take_their_originals_place():
+    new = noise(30, 0)
+    decoded = tdmer.compress(new.images, tdmer.CP(1)).decode()
+    pool = Pool(new, None, PLAIN, adaptation=Adaptation(tdmer.CP(1), replaced=12))
+    replaced = []
+    for seed in range(2):
+        images, labels, _ = epoch(pool, len(pool), seed)
+        assert sorted(labels.tolist()) == list(range(30))
+        is_decoded = (to_bytes(images) != noise(30, 0).images[labels]).flatten(1).any(1)
+        assert torch.equal(to_bytes(images[is_decoded]), decoded[labels[is_decoded]])
+        replaced.append(set(labels[is_decoded].tolist()))
+    assert [len(labels) for labels in replaced] == [12, 12]
+    assert replaced[0] != replaced[1]
+    assert torch.equal(new.images, noise(30, 0).images)

@@ -1,6 +1,6 @@
 // Runs every op of a kernel table on heap buffers of exactly the promised size, with both sound
 // and hostile contents, so that ASan and UBSan see any stray access.
-// Usage: driver LEVEL CASES, where LEVEL is a CPU level or "emulated".
+// Usage: driver LEVEL CASES TABLES, where LEVEL is a CPU level or "emulated".
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -14,6 +14,7 @@
 
 #include "cpu/dispatch.h"
 #include "params.h"
+#include "tables_file.h"
 
 using namespace tdmer;
 
@@ -44,8 +45,9 @@ void require(bool condition, const char* claim) {
 
 class Case {
  public:
-  Case(const KernelTable& kernels, Shape shape)
+  Case(const KernelTable& kernels, const sparse::Tables& tables, Shape shape)
       : kernels_(kernels),
+        tables_(tables),
         shape_(shape),
         columns_(shape.channels + shape.height + shape.width),
         image_bytes_(shape.channels * shape.height * shape.width),
@@ -59,6 +61,15 @@ class Case {
       decode();
       for (int type = 0; type < 4; ++type) batch(static_cast<OutputType>(type));
       codes_ = random_bytes(codes_.size());
+    }
+    shape_.rank = 0;
+    shape_.inverse_step = between(0, 1) ? 1 << 14 : between(600, 6000);
+    sparse_encode();
+    for (const bool damaged : {false, true}) {
+      for (int i = 0; damaged && i < 3; ++i) codes_[between(0, codes_.size() - 1)] = generator();
+      sparse_decode(damaged);
+      batch(OutputType::kUint8);
+      batch(OutputType::kFloat32);
     }
   }
 
@@ -116,15 +127,63 @@ class Case {
            {shape_, int64_t(index.size()), kCount, codes_.data(), index.data(), out.data()});
   }
 
-  // The arena holds two raw images, then two codes; the class table is sound for uint8 output.
+  // Noise at the finest step comes near the streams' capacity.
+  void sparse_encode() {
+    using namespace sparse;
+    const auto parts = [](int64_t whole, int64_t part) { return (whole + part - 1) / part; };
+    const int64_t streams = parts(shape_.height, kStripHeight);
+    const int64_t tiles =
+        std::min<int64_t>(2, parts(shape_.height, kTile)) * parts(shape_.width, kTile);
+    const int64_t capacity = kStreamSlack + tiles * shape_.channels * kMaxBlockBytes;
+    std::vector<uint8_t> slots(kCount * streams * capacity), codes;
+    std::vector<int32_t> lengths(kCount * streams);
+    launch(Op::kSparseEncode, kernels_.sparse_encode, kCount,
+           {shape_, &tables_, images(), slots.data(), lengths.data()});
+    for (int64_t first = 0; first < kCount * streams; first += streams) {
+      for (int64_t i = 0; i < kLengthBytes * (streams - 1); ++i) {
+        codes.push_back(lengths[first + i / kLengthBytes] >> 8 * (i % kLengthBytes));
+      }
+      for (int64_t i = first; i < first + streams; ++i) {
+        codes.insert(codes.end(), &slots[i * capacity], &slots[i * capacity] + lengths[i]);
+      }
+      ends_.push_back(codes.size());
+    }
+    codes_ = std::vector<uint8_t>(codes.begin(), codes.end());  // with no spare capacity
+  }
+
+  void sparse_decode(bool may_be_damaged) {
+    const std::vector<int64_t> starts = {0, ends_[0], or_wild<int64_t>(1)};
+    const std::vector<int64_t> stops = {ends_[0], ends_[1], or_wild<int64_t>(ends_[1])};
+    const int64_t count = starts.size();
+    const auto padded = [](int64_t side) { return (side + 15) / 16 * 16; };
+    std::vector<uint8_t> out(count * image_bytes_), damaged(count);
+    std::vector<int32_t> levels(count * shape_.channels * padded(shape_.height) *
+                                padded(shape_.width));
+    launch(Op::kSparseDecode, kernels_.sparse_decode, count,
+           {shape_, &tables_, count, codes_.data(), int64_t(codes_.size()), starts.data(),
+            stops.data(), out.data(), damaged.data(), between(0, 1) ? levels.data() : nullptr});
+    if (may_be_damaged) return;
+    double residual = 0;
+    for (size_t i = 0; i < pixels_.size(); ++i) residual += std::pow(pixels_[i] - out[i], 2);
+    require(!damaged[0] && !damaged[1], "fresh codes are sound");
+    require(std::sqrt(residual / pixels_.size()) < 1.0 * sparse::kStepScale / shape_.inverse_step,
+            "the error is under a step");
+  }
+
+  // The arena holds two raw images, any ends, then two codes; the table is sound for uint8 output.
   void batch(OutputType type) {
-    std::vector<uint8_t> arena(pixels_.size() + codes_.size());
-    std::copy(codes_.begin(), codes_.end(),
-              std::copy(pixels_.begin(), pixels_.end(), arena.begin()));
+    const int64_t coded_offset = pixels_.size() + 4 * ends_.size();
+    std::vector<uint8_t> arena(coded_offset + codes_.size());
+    std::copy(pixels_.begin(), pixels_.end(), arena.begin());
+    std::copy(codes_.begin(), codes_.end(), arena.begin() + coded_offset);
     const bool sound = type == OutputType::kUint8;
     const auto field = [&](int64_t value) { return sound ? value : or_wild<int64_t>(value); };
+    for (size_t i = 0; i < ends_.size(); ++i) {
+      const int32_t end = sound ? ends_[i] : or_wild<int32_t>(ends_[i]);
+      memcpy(&arena[pixels_.size() + 4 * i], &end, 4);
+    }
     const std::vector<ClassRow> classes = {
-        {7, field(0), field(kCount), field(0), 0, field(pixels_.size())}};
+        {7, field(0), field(kCount), field(0), field(pixels_.size()), field(coded_offset)}};
     const std::vector<int64_t> new_labels(kCount, 8), index = {field(0), 3, field(4), 5, field(6)};
     const int64_t count = index.size();
 
@@ -152,6 +211,7 @@ class Case {
     params.classes = classes.data();
     params.class_count = classes.size();
     params.stored = 2 * kCount;
+    params.tables = shape_.inverse_step ? &tables_ : nullptr;
     params.new_images = images();
     params.new_labels = new_labels.data();
     params.crops = between(0, 3) ? crops.data() : nullptr;
@@ -166,9 +226,11 @@ class Case {
   }
 
   const KernelTable& kernels_;
-  const Shape shape_;
+  const sparse::Tables& tables_;
+  Shape shape_;
   const int64_t columns_, image_bytes_, code_bytes_;
   std::vector<uint8_t> pixels_, codes_;
+  std::vector<int32_t> ends_;  // of SparseTucker codes
 };
 
 }  // namespace
@@ -184,6 +246,7 @@ int main(int, char** arguments) {
   for (int extra = atoi(arguments[2]); extra > 0; --extra) {
     shapes.push_back({between(1, 4), between(1, 70), between(1, 70), between(1, 40)});
   }
-  for (const Shape& shape : shapes) Case(kernels, shape).run();
+  const auto tables = read_tables(arguments[3]);
+  for (const Shape& shape : shapes) Case(kernels, *tables, shape).run();
   printf("%zu shapes are clean\n", shapes.size());
 }

@@ -11,6 +11,7 @@ import pytest
 
 from tests.conftest import find_backend
 from tests.cuda_emu import emulator
+from tests.sanitizers.fuzz import write_tables
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "sanitizers"
@@ -28,6 +29,11 @@ def run(*command):
     return result.stdout
 
 
+@pytest.fixture
+def tables(tmp_path):
+    return write_tables(tmp_path)
+
+
 @functools.cache
 def build_cpu_drivers():
     tool = Path(cmake.CMAKE_BIN_DIR) / "cmake"
@@ -41,19 +47,21 @@ def build_cpu_drivers():
 
 
 @pytest.mark.parametrize("level", ["baseline", "avx2", "avx512"])
-def test_cpu_kernels(level):
+def test_cpu_kernels(level, tables):
     find_backend(level)
-    assert "47 shapes are clean" in run(build_cpu_drivers() / "driver", level, "40")
+    assert "47 shapes are clean" in run(build_cpu_drivers() / "driver", level, "40", tables)
 
 
-def test_the_widest_tiles_without_intrinsics():
+def test_the_widest_tiles_without_intrinsics(tables):
     """Reaches the indexing of AVX-512, and the code that Arm runs, on any CPU."""
-    assert "47 shapes are clean" in run(build_cpu_drivers() / "portable_driver", "baseline", "40")
+    assert "47 shapes are clean" in run(
+        build_cpu_drivers() / "portable_driver", "baseline", "40", tables
+    )
 
 
-def test_emulated_cuda_kernels(tmp_path):
+def test_emulated_cuda_kernels(tmp_path, tables):
     objects = emulator.build_objects(
         [*emulator.SOURCES, HERE / "driver.cpp"], [*FLAGS, "-DTDMER_EMULATED"]
     )
     run(os.environ.get("CXX", "c++"), *FLAGS, "-pthread", *objects, "-o", tmp_path / "driver")
-    assert "17 shapes are clean" in run(tmp_path / "driver", "emulated", "10")
+    assert "17 shapes are clean" in run(tmp_path / "driver", "emulated", "10", tables)

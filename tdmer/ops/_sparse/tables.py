@@ -21,7 +21,6 @@ NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
 COSINE_BITS = 14
 FRACTION_BITS = 6  # of an entry, in steps
 BIT_PRICE = 0.12  # in squared steps
-TOKEN_PRICE = 0.0  # the bits that a token adds to its neighbours' cost, for each unit
 
 
 class Tables(NamedTuple):
@@ -43,6 +42,8 @@ class Tables(NamedTuple):
     frequencies: Tensor  # uint8 (distribution, symbol), out of 256
     starts: Tensor  # uint8 (distribution, symbol): their running sum
     encoder_states: Tensor  # uint8 (distribution, start + occurrence)
+    wide_transitions: Tensor  # int32: bits | symbol << 8 | next state << 16
+    distribution_starts: Tensor  # int16: `distribution_of` times 256, for eight times the scores
 
 
 def expand(model: dict[str, Any]) -> Tables:
@@ -50,29 +51,35 @@ def expand(model: dict[str, Any]) -> Tables:
         colours = torch.zeros(f.GROUP_CHANNELS, 4, 4, dtype=torch.float64)
         for size in range(1, f.GROUP_CHANNELS + 1):
             colours[size - 1, :size, :size] = f.cosines(size)
-        bases = f.cosines(f.TILE), colours
 
         diagonal, row = torch.arange(f.DIAGONALS)[:, None], torch.arange(f.TILE)
         on_edge = ((row == 0) | (row == diagonal)).long()
         weights = torch.tensor(model["weights"])[:, diagonal, on_edge].mT
         frequencies = torch.tensor(model["frequencies"])
         machines = [_machine(row) for row in model["frequencies"]]
-        scores, thresholds = torch.arange(f.SCORES), torch.tensor(model["thresholds"])
+        moves = torch.tensor([transitions for transitions, _ in machines])
+        scores, thresholds = torch.arange(8 * f.SCORES), torch.tensor(model["thresholds"])
+        distribution_of = torch.bucketize(scores, thresholds, right=True)
+        cosines = f.cosines(f.TILE)
         return Tables(
-            *(basis.float() for basis in bases),
-            *((basis * 2**COSINE_BITS).round().int() for basis in bases),  # type: ignore[call-arg]
+            cosines=cosines.float(),
+            colours=colours.float(),
+            fixed_cosines=(cosines * 2**COSINE_BITS).round().int(),
+            fixed_colours=(colours * 2**COSINE_BITS).round().int(),
             offsets=torch.tensor(model["offsets"]) / 256,
             token_codes=(torch.tensor(f.TOKEN_BASES) | torch.tensor(f.TOKEN_BITS) << 16).int(),
             diagonal_counts=torch.tensor([*f.EXTENTS, 0]).int(),
             weights=weights.short().contiguous(),
             priors=torch.tensor(model["priors"]).short(),
-            transitions=torch.tensor([transitions for transitions, _ in machines]).short(),
+            transitions=moves.short(),
             prices=torch.tensor([_prices(*x) for x in enumerate(model["frequencies"])]).short(),
-            distribution_of=torch.bucketize(scores, thresholds, right=True).byte(),
+            distribution_of=distribution_of[: f.SCORES].byte(),
             extent_distribution=(TOKEN_DISTRIBUTIONS + torch.tensor(model["extents"])).byte(),
             frequencies=frequencies.byte(),
             starts=(frequencies.cumsum(1) - frequencies).byte(),
             encoder_states=torch.tensor([states for _, states in machines]).byte(),
+            wide_transitions=(moves >> 4 & 15 | (moves & 15) << 8 | moves >> 8 << 16).int(),
+            distribution_starts=(distribution_of * f.STATES).short(),
         )
 
 
@@ -114,6 +121,6 @@ def _prices(distribution: int, frequencies: list[int]) -> list[int]:
         bits = math.log2(f.STATES / (frequencies[f.ESCAPE] if is_escaped else frequency))
         bits += f.ESCAPE_BITS * is_escaped
         if distribution < TOKEN_DISTRIBUTIONS:
-            bits += f.TOKEN_BITS[token] + (token > 0) + TOKEN_PRICE * token
+            bits += f.TOKEN_BITS[token] + (token > 0)
         prices.append(round(BIT_PRICE * bits * 4**FRACTION_BITS))
     return prices
