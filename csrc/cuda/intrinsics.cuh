@@ -15,6 +15,24 @@ __device__ __forceinline__ float* shared_memory() {
   return reinterpret_cast<float*>(dynamic_shared);
 }
 
+// A place in shared memory as a number, which fits in one shuffle.
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Volatile, or the compiler would delay the load until its use is certain.
+__device__ __forceinline__ uint32_t load_shared(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
+
+// The low word of bits >> first. Unlike C++, PTX allows any shift: from 64 on it gives 0.
+__device__ __forceinline__ uint32_t bits_from(uint64_t bits, uint32_t first) {
+  asm("shr.u64 %0, %0, %1;" : "+l"(bits) : "r"(first));
+  return static_cast<uint32_t>(bits);
+}
+
 // __syncthreads() for some whole warps of a block, which may wait at different places. `barrier`
 // is from 1 to kNamedBarriers - 1.
 __device__ __forceinline__ void sync_warps(int barrier, int threads) {

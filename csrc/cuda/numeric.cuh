@@ -45,10 +45,11 @@ __device__ __forceinline__ uint16_t round_to_bfloat16(float value) {
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
-// The whole warp must call it. The shuffle shows the compiler that all lanes get the same.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kWholeWarp, static_cast<int>(threadIdx.x / kWarpSize), 0);
-}
+// A value that all lanes have. The shuffle proves that to the compiler, which otherwise guards each
+// shuffle in a loop that depends on it against divergence.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // The sum over this lane and those before it.
 __device__ __forceinline__ int warp_prefix_sum(int value) {

@@ -86,54 +86,76 @@ class ExtentHistory {
   int nibbles_ = kNoExtent * 0x11111;  // the lowest is for the channel before the first
 };
 
-// A walk over a block's diagonals, in which a lane follows one row. Its neighbours' tokens arrive
-// by shuffles and stay in registers. The halves of a warp may have different extents.
+// A diagonal's tokens in a lane's row and in the two rows above it, or 0 where it has none.
+struct Neighbours {
+  int own, above, two_above;
+};
+
+// A walk over a block's diagonals, in which a lane follows one row and keeps its neighbours' tokens
+// in registers. All of a score but its last term is prepared a diagonal ahead. Lanes may have
+// different extents.
 class DiagonalWalk {
  public:
+  // The previous channel's tokens are by place, for its number of diagonals, which may be 0.
   __device__ __forceinline__ DiagonalWalk(const ContextTables& tables, int channel, int extent,
-                                          bool is_first_tile)
+                                          bool is_first_tile, const uint8_t* previous_tokens,
+                                          int previous_diagonals)
       : tables_(tables),
         weights_(tables.weights[channel_class(channel)]),
         priors_(tables.priors[channel_class(channel)][extent]),
-        prior_(is_first_tile ? kFirstMean : 0),
-        place_(lane_index() % kTile) {}
+        previous_tokens_(previous_tokens),
+        previous_diagonals_(previous_diagonals),
+        place_(row()) {
+    prepare(0, place_, priors_[is_first_tile ? kFirstMean : 0]);
+  }
 
+  static __device__ __forceinline__ int row() { return lane_index() % kTile; }
   __device__ __forceinline__ int diagonal() const { return diagonal_; }
   __device__ __forceinline__ int place() const { return place_; }
-  __device__ __forceinline__ bool crosses(int row) const {
-    return static_cast<unsigned>(diagonal_ - row) < kTile;
+  __device__ __forceinline__ bool has_entry() const { return crosses(diagonal_); }
+
+  // Once for each diagonal. A lane without an entry gets some valid distribution.
+  __device__ __forceinline__ int distribution() {
+    const unsigned score = partial_score_ + near_weight_ * (last_.own + last_.above);
+    const int found = tables_.distribution_of[min(score >> kScoreShift, kScores - 1u)];
+    prepare(diagonal_ + 1, next_place(), priors_[diagonal_ + 1]);
+    return found;
   }
 
-  // The whole warp must call it, once for each diagonal. A lane whose row the diagonal does not
-  // cross gets some valid distribution.
-  __device__ __forceinline__ int distribution(int previous_channel_token) {
-    const int lane = lane_index(), row = lane % kTile;
-    const int one_above = __shfl_sync(kWholeWarp, left_, lane - 1);
-    const int two_above = __shfl_sync(kWholeWarp, second_left_, lane - 2);
-    const int up = row >= 1 ? one_above : 0, second_up = row >= 2 ? two_above : 0;
-    const unsigned score = priors_[prior_] + weights_[kConstant][place_] +
-                           weights_[kChannel][place_] * previous_channel_token +
-                           weights_[kCorner][place_] * corner_ +
-                           weights_[kFar][place_] * (second_left_ + second_up) +
-                           weights_[kNear][place_] * (left_ + up);
-    corner_ = up;
-    return tables_.distribution_of[min(score >> kScoreShift, kScores - 1u)];
-  }
+  // The tokens of the diagonal whose distributions were the latest.
+  __device__ __forceinline__ void record(Neighbours tokens) { last_ = tokens; }
+  __device__ __forceinline__ int last_token() const { return last_.own; }
 
-  // `token` is 0 in a lane whose row the diagonal does not cross.
-  __device__ __forceinline__ void advance(int token) {
-    second_left_ = left_;
-    left_ = token;
-    place_ += end_row(diagonal_) - first_row(diagonal_ + 1);
-    prior_ = ++diagonal_;
+  __device__ __forceinline__ void advance() {
+    place_ = next_place();
+    ++diagonal_;
   }
 
  private:
+  static __device__ __forceinline__ bool crosses(int diagonal) {
+    return static_cast<unsigned>(diagonal - row()) < kTile;
+  }
+  __device__ __forceinline__ int next_place() const {
+    return place_ + end_row(diagonal_) - first_row(diagonal_ + 1);
+  }
+
+  // `last_` is two diagonals before this one.
+  __device__ __forceinline__ void prepare(int diagonal, int place, int prior) {
+    const bool has_previous = crosses(diagonal) && diagonal < previous_diagonals_;
+    partial_score_ = prior + weights_[kConstant][place] +
+                     weights_[kChannel][place] * (has_previous ? previous_tokens_[place] : 0) +
+                     weights_[kCorner][place] * last_.above +
+                     weights_[kFar][place] * (last_.own + last_.two_above);
+    near_weight_ = weights_[kNear][place];
+  }
+
   const ContextTables& tables_;
   const int16_t (*weights_)[kBlockValues];
   const int16_t* priors_;
-  int prior_, place_, diagonal_ = 0;
-  int left_ = 0, second_left_ = 0, corner_ = 0;
+  const uint8_t* previous_tokens_;
+  int previous_diagonals_, place_, diagonal_ = 0;
+  int partial_score_, near_weight_;
+  Neighbours last_ = {};
 };
 
 }  // namespace tdmer::cuda

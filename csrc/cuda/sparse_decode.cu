@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMaxTeams* kTeamThreads)
   for (int64_t job = team.index() * gridDim.x + blockIdx.x; job < params.count * g.streams;
        job += Team::count() * gridDim.x) {
     const int64_t image = job / g.streams;
-    const int number = static_cast<int>(job % g.streams);
+    const int number = uniform(static_cast<int>(job % g.streams));
     const int64_t start = params.starts[image], stop = params.stops[image];
     const bool is_inside = 0 <= start && start <= stop && stop <= params.data_bytes;
     const Stream stream =

@@ -36,7 +36,7 @@ __device__ __forceinline__ Candidates candidates_of(const ContextTables& tables,
 struct RoundBuffers {
   Candidates candidates[kBlockValues];  // by place
   // The previous channel's. Each half of the warp has a copy, so a lane reads only what it wrote.
-  uint8_t tokens[kBlockValues][2];
+  uint8_t tokens[2][kBlockValues + kTile];  // the padding puts the copies in different banks
 };
 
 // The whole warp must make every call.
@@ -73,7 +73,8 @@ class Rounder {
     }
     const int other = __shfl_xor_sync(kWholeWarp, best, kTile);
     const int32_t other_price = __shfl_xor_sync(kWholeWarp, best_price, kTile);
-    return other_price == best_price ? min(best, other) : other_price < best_price ? other : best;
+    if (other_price < best_price || (other_price == best_price && other < best)) best = other;
+    return uniform(best);
   }
 
   // One half of the warp queues the entries' symbols, and the other their raw bits after them.
@@ -81,7 +82,7 @@ class Rounder {
   __device__ __forceinline__ int queue_entries(int extent, Item* items) const {
     const int diagonals = tables_.diagonal_counts[extent], entries = entries_before(diagonals);
     round(extent, diagonals, [&](const Choice& choice) {
-      buffers_.tokens[choice.place][half()] = static_cast<uint8_t>(choice.token);
+      buffers_.tokens[half()][choice.place] = static_cast<uint8_t>(choice.token);
       const int remainder = choice.magnitude - tables_.token_base(choice.token);
       const bool is_negative = choice.is_negative && choice.token > 0;
       items[half() * entries + choice.place] =
@@ -100,28 +101,34 @@ class Rounder {
 
   static __device__ __forceinline__ int half() { return lane_index() / kTile; }
 
+  static __device__ __forceinline__ Neighbours exchange(int token) {
+    const int above = __shfl_sync(kWholeWarp, token, lane_index() - 1);
+    const int two_above = __shfl_sync(kWholeWarp, token, lane_index() - 2);
+    return {token, DiagonalWalk::row() >= 1 ? above : 0, DiagonalWalk::row() >= 2 ? two_above : 0};
+  }
+
   // Calls visit(choice) for the entries of this lane's row, up to a number of diagonals.
   template <typename Visit>
   __device__ __forceinline__ void round(int extent, int diagonals, Visit visit) const {
-    const int row = lane_index() % kTile;
-    DiagonalWalk walk(tables_, channel_, extent, is_first_tile_);
+    DiagonalWalk walk(tables_, channel_, extent, is_first_tile_, buffers_.tokens[half()],
+                      previous_diagonals_);
 #pragma unroll 1
-    while (walk.diagonal() < diagonals) {
-      const bool has_entry = walk.crosses(row);
-      const bool has_previous = has_entry && walk.diagonal() < previous_diagonals_;
+    for (;;) {
       const Candidates entry = buffers_.candidates[walk.place()];
-      const int used = walk.distribution(has_previous ? buffers_.tokens[walk.place()][half()] : 0);
+      const int used = walk.distribution();
       const int nearest = entry.error_and_tokens & 15, lower = entry.error_and_tokens >> 4 & 15;
       const int32_t nearest_price = prices_[used][nearest];
       const int32_t lower_price = prices_[used][lower] + entry.lower_error;
       const bool goes_lower = lower_price < nearest_price;
       const int token = goes_lower ? lower : nearest;
-      if (has_entry) {
+      if (walk.has_entry()) {
         visit(Choice{walk.diagonal(), walk.place(), used, token,
                      (entry.error_and_tokens >> 8) + min(lower_price, nearest_price),
                      magnitude_of(entry.level) - goes_lower, entry.level < 0});
       }
-      walk.advance(has_entry ? token : 0);
+      if (walk.diagonal() + 1 == diagonals) return;
+      walk.record(exchange(walk.has_entry() ? token : 0));
+      walk.advance();
     }
   }
 

@@ -101,7 +101,7 @@ def compare_encode(case: Case, **settings: int | str) -> Tensor:
 
 def compare_reconstruct(case: Case) -> None:
     codes = twin_encode(case)[0]
-    _assert_same_pixels(decode(emulated(), case, codes), decode(TWIN, case, codes))
+    assert_same_pixels(decode(emulated(), case, codes), decode(TWIN, case, codes))
 
 
 def padded_crops(shape: ImageShape) -> list[list[int]]:
@@ -127,17 +127,30 @@ def compare_batch(
     size: tuple[int, int] | None = None,
 ) -> None:
     """Each crop of a raw, a coded, a new and a missing image."""
-    channels, images = case.shape[0], photos(case)
+    images = photos(case)
     arena = torch.cat([images.new_zeros(1), images[0].flatten(), twin_encode(case)[0].flatten()])
     classes = torch.tensor([[41, 0, 1, 1, 0, 0], [-5, 1, 0, 0, 0, 1 + images[0].numel()]])
     store = Store(arena, classes, 1 + case.count, case.shape, Decoder(case.rank))
-    sources = torch.tensor([0, case.count, store.stored + 1, -1])
-    positions = sources.repeat(len(crops) if crops else 1)
+    compare_batch_from(store, images, [0, case.count, store.stored + 1, -1], crops, dtype, size)
+
+
+def compare_batch_from(
+    store: Store,
+    new_images: Tensor,
+    sources: list[int],
+    crops: list[list[int]] | None,
+    dtype: torch.dtype = torch.float32,
+    size: tuple[int, int] | None = None,
+    oracle: Backend = TWIN,
+) -> None:
+    """Each crop of the image at each of the positions in `sources`."""
+    channels = store.shape[0]
+    positions = torch.tensor(sources).repeat(len(crops) if crops else 1)
     inputs = BatchInputs(
         store,
         positions,
-        images.contiguous(memory_format=torch.channels_last),
-        torch.arange(case.count) + 100,
+        new_images.contiguous(memory_format=torch.channels_last),
+        torch.arange(len(new_images)) + 100,
         crops and torch.tensor(crops, dtype=torch.int32).repeat_interleave(len(sources), dim=0),
         torch.linspace(1.23457, 0.81131, len(positions)),
         [1.0, 0.5, -0.75, 0.25][:channels],
@@ -145,19 +158,19 @@ def compare_batch(
     )
 
     def run(backend: Backend) -> Batch:
-        pixels = torch.full((len(positions), *(size or case.shape[1:]), channels), 77, dtype=dtype)
+        pixels = torch.full((len(positions), *(size or store.shape[1:]), channels), 77, dtype=dtype)
         labels = torch.full_like(positions, 77)
         out = Batch(pixels.permute(0, 3, 1, 2), labels, labels.to(torch.int8))
         backend.batch(inputs, out)
         return out
 
-    actual, expected = run(emulated()), run(TWIN)
+    actual, expected = run(emulated()), run(oracle)
     assert torch.equal(actual.labels, expected.labels)
     assert torch.equal(actual.kinds, expected.kinds)
-    _assert_same_pixels(actual.images, expected.images)
+    assert_same_pixels(actual.images, expected.images)
 
 
-def _assert_same_pixels(actual: Tensor, expected: Tensor) -> None:
+def assert_same_pixels(actual: Tensor, expected: Tensor) -> None:
     """Float32 takes a rare pixel across a tie, which brightness and rounding then widen."""
     difference = (actual.float() - expected.float()).abs()
     assert difference.max() <= 2

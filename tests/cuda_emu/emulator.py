@@ -44,7 +44,7 @@ class Record(NamedTuple):
     blocks: int  # this and the next two describe the last launch
     threads: int
     shared_bytes: int
-    barriers: frozenset[str]
+    barriers: dict[str, int]  # how often each of barrier_sites() released its threads
 
 
 class Emulator:
@@ -74,7 +74,8 @@ class Emulator:
     def take_record(self) -> Record:
         """What ran since the previous call."""
         words = self.library.emu_take_record().decode().split()
-        return Record(*map(int, words[:4]), frozenset(words[4:]))
+        passes = (word.split("=") for word in words[4:])
+        return Record(*map(int, words[:4]), {site: int(count) for site, count in passes})
 
     def _apply(self, settings: Settings) -> None:
         self.library.emu_configure(

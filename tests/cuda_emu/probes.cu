@@ -34,6 +34,41 @@ __global__ void ballot(float* out) {
   out[threadIdx.x] = __ballot_sync(kWholeWarp, threadIdx.x == 3 || threadIdx.x == 37);
 }
 
+__global__ void shuffle_by_lane(float* out) {
+  out[threadIdx.x] = __shfl_sync(kWholeWarp, threadIdx.x, static_cast<int>(threadIdx.x) - 2);
+}
+
+__global__ void sum_and_vote(float* out) {
+  const int sum = warp_sum(static_cast<int>(threadIdx.x) - 40);
+  out[threadIdx.x] = __any_sync(kWholeWarp, threadIdx.x == 37) ? 2 * sum : sum;
+}
+
+__global__ void read_other_lane(float* out) {
+  shared_memory()[threadIdx.x] = threadIdx.x;
+  __syncwarp();
+  out[threadIdx.x] = shared_memory()[threadIdx.x ^ 1];
+}
+
+__global__ void read_other_warp(float* out) {
+  shared_memory()[threadIdx.x] = threadIdx.x;
+  sync_warps(1, kThreads);
+  out[threadIdx.x] =
+      __uint_as_float(load_shared(shared_address(shared_memory() + (threadIdx.x ^ 32))));
+}
+
+__global__ void one_warp_waits(float* out) {
+  if (threadIdx.x < kWarpSize) sync_warps(15, kWarpSize);
+  out[threadIdx.x] = 1.0f;
+}
+
+__global__ void two_named_barriers(float*) { sync_warps(1 + threadIdx.x / kWarpSize, kThreads); }
+
+__global__ void half_warps_wait(float*) {
+  if (threadIdx.x % 2) sync_warps(1, kWarpSize);
+}
+
+__global__ void no_such_barrier(float*) { sync_warps(kNamedBarriers, kThreads); }
+
 __global__ void write_past_end(float*) { shared_memory()[threadIdx.x + 1] = 0.0f; }
 
 __global__ void write_before_start(float*) { (shared_memory() - 1)[threadIdx.x] = 0.0f; }
@@ -75,6 +110,14 @@ const struct {
                PROBE(read_neighbour),
                PROBE(shuffle),
                PROBE(ballot),
+               PROBE(shuffle_by_lane),
+               PROBE(sum_and_vote),
+               PROBE(read_other_lane),
+               PROBE(read_other_warp),
+               PROBE(one_warp_waits),
+               PROBE(two_named_barriers),
+               PROBE(half_warps_wait),
+               PROBE(no_such_barrier),
                PROBE(write_past_end),
                PROBE(write_before_start),
                PROBE(return_before_barrier),
@@ -102,6 +145,14 @@ const char* run_probe(const char* name, int blocks, float* out) {
     }
   }
   return "no such probe";
+}
+
+void apply_integer_intrinsics(uint32_t low, uint32_t high, uint32_t number, uint32_t* results) {
+  results[0] = __funnelshift_l(low, high, number);
+  results[1] = __funnelshift_r(low, high, number);
+  results[2] = bits_from(uint64_t{high} << 32 | low, number);
+  results[3] = __dp4a(low, high, number);
+  results[4] = __clz(static_cast<int>(number));
 }
 
 void convert_halves(const float* values, int count, uint16_t* bits, float* restored) {

@@ -1,13 +1,19 @@
-"""Every barrier in the kernels is needed: without it, a comparison with the twin fails."""
+"""Every barrier in the kernels is needed: without it, a comparison fails."""
+
+import faulthandler
+import multiprocessing
 
 import pytest
+import torch
 
-from tests.cuda_emu import comparisons
+from tests.cuda_emu import comparisons, sparse_comparisons
 from tests.cuda_emu.comparisons import Case
 from tests.cuda_emu.emulator import ORDERS, Emulator, barrier_sites
 
 # Several warps, several blocks of the Cholesky factor, and more components than are staged at once.
 CASE = Case((3, 40, 36), 33)
+SPARSE_SITES = [site for site in barrier_sites() if site.startswith("sparse_")]
+CP_SITES = [site for site in barrier_sites() if site not in SPARSE_SITES]
 
 
 def compare_all(gpu: Emulator) -> None:
@@ -17,12 +23,50 @@ def compare_all(gpu: Emulator) -> None:
             comparisons.compare_encode(CASE, max_blocks=1)  # one block fits image after image
 
 
+def compare_sparse(gpu: Emulator) -> None:
+    """Two strips, and warps that take stream after stream."""
+    case = sparse_comparisons.Case((2, 40, 20), count=2)
+    for order in ORDERS:
+        with gpu.configured(order=order, max_blocks=1):
+            sparse_comparisons.compare_batch(case, None, sources=[1, 2, 1])
+            sparse_comparisons.compare_encode(case)
+
+
+def sparse_comparisons_pass(gpu: Emulator, skipped_barrier: str) -> bool:
+    """In a process of its own, since these kernels index tables with what a barrier protects."""
+
+    def compare() -> None:
+        faulthandler.disable()
+        torch.set_num_threads(1)
+        with gpu.configured(skipped_barrier=skipped_barrier):
+            compare_sparse(gpu)
+
+    process = multiprocessing.get_context("fork").Process(target=compare, daemon=True)
+    process.start()
+    process.join(timeout=120)
+    if process.is_alive():
+        process.kill()
+        pytest.fail("the comparisons neither passed nor failed")
+    return process.exitcode == 0
+
+
 def test_the_comparisons_pass_through_every_barrier(gpu):
     compare_all(gpu)
-    assert gpu.take_record().barriers == set(barrier_sites())
+    assert set(gpu.take_record().barriers) == set(CP_SITES)
+    compare_sparse(gpu)
+    assert set(gpu.take_record().barriers) == set(SPARSE_SITES)
 
 
-@pytest.mark.parametrize("site", barrier_sites())
+@pytest.mark.parametrize("site", CP_SITES)
 def test_removing_a_barrier_fails_a_comparison(gpu, site):
     with gpu.configured(skipped_barrier=site), pytest.raises(AssertionError):
         compare_all(gpu)
+
+
+def test_the_sparse_comparisons_pass_in_another_process(gpu):
+    assert sparse_comparisons_pass(gpu, skipped_barrier="")
+
+
+@pytest.mark.parametrize("site", SPARSE_SITES)
+def test_removing_a_sparse_barrier_fails_a_comparison(gpu, site):
+    assert not sparse_comparisons_pass(gpu, site)

@@ -49,6 +49,26 @@ def test_every_block_starts_with_nan_in_shared_memory(probes):
 def test_warp_exchanges(probes, order):
     assert np.array_equal(run(probes, "shuffle", order=order)[:-1], THREADS ^ 17)
     assert np.array_equal(run(probes, "ballot", order=order)[:-1], np.repeat([1 << 3, 1 << 5], 32))
+    wrapped = THREADS // 32 * 32 + (THREADS - 2) % 32
+    assert np.array_equal(run(probes, "shuffle_by_lane", order=order)[:-1], wrapped)
+    assert np.array_equal(run(probes, "sum_and_vote", order=order)[:-1], np.repeat([-784, 480], 32))
+
+
+@pytest.mark.parametrize("order", emulator.ORDERS)
+@pytest.mark.parametrize(
+    ("name", "distance", "passes"), [("read_other_lane", 1, 2), ("read_other_warp", 32, 1)]
+)
+def test_warp_and_named_barriers_hold_threads_unless_skipped(probes, name, distance, passes, order):
+    probes.take_record()
+    assert np.array_equal(run(probes, name, order=order)[:-1], THREADS ^ distance)
+    ((site, count),) = probes.take_record().barriers.items()
+    assert site in emulator.barrier_sites(HERE)
+    assert count == passes
+    assert np.isnan(run(probes, name, order=order, skipped_barrier=site)).any()
+
+
+def test_a_named_barrier_waits_only_for_the_threads_that_it_counts(probes):
+    assert run(probes, "one_warp_waits")[:-1].all()
 
 
 def test_a_skipped_barrier_shows_in_one_order_only(probes):
@@ -72,6 +92,9 @@ def test_a_skipped_barrier_shows_in_one_order_only(probes):
         ("shuffle_without_a_lane", "deadlock"),
         ("two_shuffles", "divergent warp"),
         ("partial_mask", "partial masks"),
+        ("two_named_barriers", "deadlock.*warps that never arrive"),
+        ("half_warps_wait", "more warps than it counts"),
+        ("no_such_barrier", "not a named barrier"),
     ],
 )
 def test_a_wrong_kernel_raises_and_the_next_launch_works(probes, name, message, order):
@@ -86,6 +109,21 @@ def test_a_grid_that_the_device_would_refuse_raises(probes):
     for blocks in (0, 3):
         with pytest.raises(RuntimeError, match="not a valid grid"):
             run(probes, "shuffle", blocks=blocks, max_blocks=2)
+
+
+@pytest.mark.parametrize(
+    ("number", "expected"),
+    [
+        (0, [0x010203F4, 0x89ABCDEF, 0x89ABCDEF, 59410, 32]),
+        (4, [0x10203F48, 0x489ABCDE, 0x489ABCDE, 59414, 29]),
+        (36, [0x10203F48, 0x489ABCDE, 0x0010203F, 59446, 26]),  # funnel shifts wrap
+        (68, [0x10203F48, 0x489ABCDE, 0, 59478, 25]),
+    ],
+)
+def test_integer_intrinsics(probes, number, expected):
+    results = np.zeros(5, np.uint32)
+    probes.library.apply_integer_intrinsics(0x89ABCDEF, 0x010203F4, number, results.ctypes)
+    assert results.tolist() == expected
 
 
 def test_half_conversions_match_numpy(probes):

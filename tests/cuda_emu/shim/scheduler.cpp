@@ -132,7 +132,7 @@ class Scheduler {
         }
       }
       if (first.state == State::kFinished) return {};
-      record().barriers.insert(describe(first.site));
+      ++record().barriers[describe(first.site)];
     }
   }
 
@@ -143,7 +143,7 @@ class Scheduler {
   void warp_barrier(Site site) {
     if (is_skipped(site)) return;
     warp_exchange(site, kWholeWarp, 0);
-    if (thread_index.x % kWarpSize == 0) record().barriers.insert(describe(site));
+    if (thread_index.x % kWarpSize == 0) ++record().barriers[describe(site)];
   }
 
   void named_barrier(Site site, int barrier, int count) {
@@ -163,7 +163,7 @@ class Scheduler {
     }
     for (int id : waiting) release(id);
     waiting.clear();
-    record().barriers.insert(describe(site));
+    ++record().barriers[describe(site)];
     wait(State::kReady, site);
   }
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <functional>
-#include <set>
+#include <map>
 #include <string>
 
 #include "cuda/device.h"
@@ -23,7 +23,7 @@ struct Settings {
 struct Record {
   int64_t launches = 0;
   tdmer::cuda::Grid last_grid = {};
-  std::set<std::string> barriers;  // "file.cu:line" of each barrier passed
+  std::map<std::string, int64_t> barriers;  // how often each "file.cu:line" released its threads
 };
 
 Settings& settings();

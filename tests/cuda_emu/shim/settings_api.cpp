@@ -12,7 +12,7 @@ void emu_configure(int order, uint64_t seed, int multiprocessors, int shared_byt
                           skipped_barrier};
 }
 
-// "launches blocks threads shared_bytes barrier..." since the previous call.
+// "launches blocks threads shared_bytes barrier=passes..." since the previous call.
 const char* emu_take_record() {
   static std::string text;
   const cuda_emu::Record& record = cuda_emu::record();
@@ -21,7 +21,9 @@ const char* emu_take_record() {
   for (int size : {grid.blocks, grid.threads, grid.shared_bytes}) {
     text += " " + std::to_string(size);
   }
-  for (const std::string& barrier : record.barriers) text += " " + barrier;
+  for (const auto& [site, passes] : record.barriers) {
+    text += " " + site + "=" + std::to_string(passes);
+  }
   cuda_emu::record() = {};
   return text.c_str();
 }

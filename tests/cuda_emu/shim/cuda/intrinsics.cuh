@@ -21,6 +21,7 @@
 #define warp_sum(value) cuda_emu::sum({__FILE__, __LINE__}, value)
 #define __shfl_sync(mask, value, lane) cuda_emu::shuffle({__FILE__, __LINE__}, mask, value, lane)
 #define __ballot_sync(mask, predicate) cuda_emu::ballot({__FILE__, __LINE__}, mask, predicate)
+#define __any_sync(mask, predicate) (__ballot_sync(mask, predicate) != 0)
 #define __shfl_xor_sync(mask, value, distance) \
   cuda_emu::shuffle_xor({__FILE__, __LINE__}, mask, value, distance)
 
@@ -91,9 +92,20 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return static_cast<unsigned>(pick(0) | pick(1) | pick(2) | pick(3));
 }
 
+inline uint8_t __ldg(const uint8_t* byte) { return *byte; }
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
+
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((static_cast<uint64_t>(high) << 32 | low) << (shift & 31) >> 32);
+}
 
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((static_cast<uint64_t>(high) << 32 | low) >> (shift & 31));
@@ -118,6 +130,18 @@ Integer max(Integer a, Integer b) {
 namespace tdmer::cuda {
 
 inline float* shared_memory() { return cuda_emu::block_shared_memory; }
+
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - reinterpret_cast<const char*>(shared_memory());
+}
+
+inline uint32_t load_shared(uint32_t address) {
+  return *reinterpret_cast<const uint32_t*>(reinterpret_cast<char*>(shared_memory()) + address);
+}
+
+inline uint32_t bits_from(uint64_t bits, uint32_t first) {
+  return first < 64 ? static_cast<uint32_t>(bits >> first) : 0;
+}
 
 inline uint32_t round_to_pixel(float value) {
   return value > 0.0f ? static_cast<uint32_t>(rintf(value < 255.0f ? value : 255.0f)) : 0;
