@@ -8,6 +8,8 @@ import tdmer
 from tdmer.ops._backends import backend_name
 
 CASES = [((3, 32, 32), 12), ((3, 64, 64), 24), ((3, 224, 224), 80), ((2, 75, 41), 7)]
+# The last one's canvas is too large for shared memory.
+SPARSE_SHAPES = [(3, 32, 32), (3, 224, 224), (2, 75, 41), (4, 260, 250)]
 
 
 def launch_all(device):
@@ -15,14 +17,24 @@ def launch_all(device):
     for shape, rank in CASES:
         images = torch.randint(256, (4, *shape), dtype=torch.uint8, device=device)
         tdmer.reconstruct(tdmer.quantize(tdmer.cp_als(images[:1], rank, sweeps=1)))
-        codec = tdmer.CP(rank, sweeps=2)
-        memory = tdmer.ReplayMemory(2 * images[0].nbytes, codec, 0.5, None, device=device)
-        memory.add(images[:2], [0, 0])
-        new = images[2:], [1, 1]
-        boxes = torch.tensor([[1, 2, 20, 25, 1]] * 4, dtype=torch.int32)
-        memory.batch(range(4), new, tdmer.Augment(pad=4, flip=True), torch.float32)
-        _, _, kinds = memory.batch(range(4), new, draws=tdmer.Draws(boxes))
-        assert kinds.tolist() == [1, 2, 0, 0]
+        launch_batches(images, tdmer.CP(rank, sweeps=2))
+    for shape in SPARSE_SHAPES:
+        images = torch.randint(256, (4, *shape), dtype=torch.uint8, device=device)
+        tdmer.compress(images[:1], tdmer.SparseTucker()).decode()
+        memory = launch_batches(images, tdmer.SparseTucker())
+        if shape[1] == 32 and images.is_cuda:
+            memory.sample(2000)  # enough for images to share blocks
+
+
+def launch_batches(images, codec):
+    memory = tdmer.ReplayMemory(2 * images[0].nbytes, codec, 0.5, None, device=images.device)
+    memory.add(images[:2], [0, 0])
+    new = images[2:], [1, 1]
+    boxes = torch.tensor([[1, 2, 20, 25, 1]] * 4, dtype=torch.int32)
+    memory.batch(range(4), new, tdmer.Augment(pad=4, flip=True), torch.float32)
+    _, _, kinds = memory.batch(range(4), new, draws=tdmer.Draws(boxes))
+    assert kinds.tolist() == [1, 2, 0, 0]
+    return memory
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """The tiny comparison with the twin that a device's kernels pass before their first use."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,67 +11,116 @@ from tdmer.ops._layout import (
     Batch,
     BatchInputs,
     Decoder,
-    ImageShape,
+    Spans,
+    SparseDecoded,
     Store,
     code_bytes,
     image_shape,
 )
 from tdmer.ops._recipe import recipe_for
+from tdmer.ops._sparse import format as sparse
 from tdmer.ops._twin_backend import TwinBackend
 
 # Tuned shapes without and with a work space and extra shared memory, and a general one.
 _CASES = (((3, 32, 32), 12), ((3, 64, 64), 24), ((2, 37, 21), 5))
 _COUNT, _SWEEPS = 2, 3
-_TOLERANCES = {"encode": 0.01, "quantize": 0, "reconstruct": 1, "batch": 1.01}
+# The twin takes a step for every SparseTucker symbol, so this is two strips of few symbols.
+_SPARSE_SHAPE, _INVERSE_STEP = (2, 33, 13), 2990
+_TOLERANCES = {
+    "encode": 0.01,
+    "quantize": 0,
+    "reconstruct": 1,
+    "batch": 1.01,
+    "sparse_encode": 0,
+    "sparse_decode": 1,
+}
+
+_Results = dict[str, Tensor]
 
 
 def compare_with_twin(backend: Backend, device: torch.device) -> str | None:
     """Why `backend` cannot be trusted on `device`, or None if it can."""
-    generator = torch.Generator().manual_seed(0)
-    for shape, rank in _CASES:
-        size = (_COUNT, *shape)
-        images = torch.randint(256, size, generator=generator, dtype=torch.uint8, device="cpu")
-        # Factors that are whole levels already, so that no backend meets a tie in rounding them.
-        levels = torch.randint(
-            -127, 128, (_COUNT, rank, sum(shape)), generator=generator, device="cpu"
-        )
-        levels[:, :, [0, shape[0], -1]] = 127
-        factors = levels.float() / 32
-        expected = _run_ops(TwinBackend(), images, factors)
+    for run, inputs in _cases():
+        expected = run(TwinBackend(), *inputs)
         try:
-            actual = _run_ops(backend, images.to(device), factors.to(device))
+            results = run(backend, *(x.to(device) for x in inputs))
+            actual = {op: result.float().cpu() for op, result in results.items()}
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernels
         except RuntimeError as error:
             return f"the {backend.name} kernels failed ({error})"
-        for op, tolerance in _TOLERANCES.items():
-            if not torch.allclose(actual[op], expected[op], rtol=0, atol=tolerance):
+        for op, result in actual.items():
+            if not torch.allclose(result, expected[op].float(), rtol=0, atol=_TOLERANCES[op]):
                 return f"the {backend.name} {op} kernel disagrees with the torch reference"
     return None
 
 
-def _run_ops(backend: Backend, images: Tensor, factors: Tensor) -> dict[str, Tensor]:
-    """Each op's result, as floats on the CPU."""
+def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
+    """Functions that run some ops on a backend, each with its inputs on the CPU."""
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(0), device="cpu")
+    for shape, rank in _CASES:
+        images = draw(256, (_COUNT, *shape), dtype=torch.uint8)
+        # Factors that are whole levels already, so that no backend meets a tie in rounding them.
+        levels = draw(-127, 128, (_COUNT, rank, sum(shape)))
+        levels[:, :, [0, shape[0], -1]] = 127
+        yield _run_cp_ops, (images, levels.float() / 32)
+
+    coarse = draw(256, (_COUNT, _SPARSE_SHAPE[0], 3, 2)).float()
+    smooth = torch.nn.functional.interpolate(coarse, _SPARSE_SHAPE[1:], mode="bilinear")
+    yield _run_sparse_ops, (smooth.byte(),)
+
+
+def _run_cp_ops(backend: Backend, images: Tensor, factors: Tensor) -> _Results:
     shape, rank = image_shape(images), factors.shape[1]
     codes, errors = images.new_zeros(_COUNT, code_bytes(shape, rank)), factors.new_zeros(_COUNT)
     decoded = torch.zeros_like(images)
     backend.encode(images, recipe_for(shape, rank, _SWEEPS, images.device), codes, errors)
     backend.quantize(factors, shape, codes)
     backend.reconstruct(codes, None, decoded)
-    batch = _run_batch(backend, images, codes, shape, rank)
-    results = (errors, codes, decoded, batch)
-    return {op: result.float().cpu() for op, result in zip(_TOLERANCES, results, strict=True)}
+    batch = _run_batch(backend, images, codes.flatten(), Decoder(rank), ends_bytes=0)
+    return {"encode": errors, "quantize": codes, "reconstruct": decoded, "batch": batch}
+
+
+def _run_sparse_ops(backend: Backend, images: Tensor) -> _Results:
+    shape = image_shape(images)
+    slots = images.new_zeros(_COUNT, sparse.stream_count(shape), sparse.stream_capacity(shape))
+    lengths = images.new_zeros(slots.shape[:2], dtype=torch.int32)
+    backend.sparse_encode(images, _INVERSE_STEP, slots, lengths)
+    data, sizes = _join_streams(slots, lengths)
+
+    stops = sizes.cumsum(0)
+    levels = lengths.new_zeros(_COUNT, *sparse.padded_shape(shape))
+    out = SparseDecoded(torch.zeros_like(images), images.new_zeros(_COUNT).bool(), levels)
+    backend.sparse_decode(Spans(data, stops - sizes, stops), _INVERSE_STEP, out)
+    exact = 2 * torch.cat([levels.flatten(), out.damaged])  # beyond the tolerance
+
+    ends, decoder = stops.int().view(torch.uint8), Decoder(inverse_step=_INVERSE_STEP)
+    return {
+        "sparse_encode": torch.cat([slots.flatten(), lengths.flatten()]),
+        "sparse_decode": torch.cat([out.images.flatten(), exact]),
+        "batch": _run_batch(backend, images, torch.cat([ends, data]), decoder, len(ends)),
+    }
+
+
+def _join_streams(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes of two streams each, end to end, and their sizes."""
+    codes = []
+    for (first, second), (length, rest) in zip(slots, lengths.tolist(), strict=True):
+        header = [length >> 8 * i & 255 for i in range(sparse.LENGTH_BYTES)]
+        codes.append(torch.cat([slots.new_tensor(header), first[:length], second[:rest]]))
+    return torch.cat(codes), lengths.new_tensor([len(code) for code in codes]).long()
 
 
 def _run_batch(
-    backend: Backend, images: Tensor, codes: Tensor, shape: ImageShape, rank: int
+    backend: Backend, images: Tensor, codes: Tensor, decoder: Decoder, ends_bytes: int
 ) -> Tensor:
     """A raw image, two coded ones and a new one, with their labels and kinds. One is resized."""
+    shape, raw_bytes = image_shape(images), images[0].numel()
     positions = torch.arange(4, device=images.device)
-    arena = torch.cat([images[0].flatten(), codes.flatten()])
-    classes = positions.new_tensor([[7, 0, 1, 0, 0, images[0].numel()]])
+    arena = torch.cat([images[0].flatten(), codes])
+    classes = positions.new_tensor([[7, 0, 1, 0, raw_bytes, raw_bytes + ends_bytes]])
     crops = positions.new_tensor([[-2, 3, *shape[1:], 1], [1, 2, 16, 12, 0]] * 2).int()
-    store = Store(arena, classes, 1 + _COUNT, shape, Decoder(rank))
+    store = Store(arena, classes, 1 + _COUNT, shape, decoder)
     scale, bias = [1.0] * shape[0], [0.0] * shape[0]
     inputs = BatchInputs(store, positions, images, positions[:_COUNT], crops, None, scale, bias)
     pixels = images.new_zeros(len(positions), *shape[1:], shape[0], dtype=torch.float32)

@@ -4,13 +4,19 @@ import pytest
 import torch
 
 import tdmer
+from tdmer.ops._sparse import codes as sparse
 from tests.photos import photo_crops
 
-SHAPE, RANK = (3, 8, 10), 3
+SHAPE, RANK, INVERSE_STEP = (3, 8, 10), 3, 683
 
 
 def sample_arguments(name, device):
     images = photo_crops(4, SHAPE).to(device)
+    if name == "sparse_encode":
+        return [images, INVERSE_STEP]
+    if name == "sparse_decode":
+        data, sizes = sparse.encode(images, INVERSE_STEP)
+        return [data, sizes.cumsum(0) - sizes, sizes.cumsum(0), SHAPE, INVERSE_STEP, True]
     codes, _ = torch.ops.tdmer.encode(images, RANK, 2)
     index = torch.tensor([5, 0, 3], device=device)
     draws = tdmer.Augment(pad=2, brightness=0.2).draw(3, SHAPE[1:], torch.Generator()).to(device)
@@ -27,9 +33,30 @@ def sample_arguments(name, device):
     }[name]
 
 
-@pytest.mark.parametrize("name", ["cp_als", "encode", "quantize", "reconstruct", "batch"])
+def sparse_batch_arguments(device):
+    data, _, stops, *_ = sample_arguments("sparse_decode", device)
+    ends = stops.int().view(torch.uint8)
+    classes = stops.new_tensor([[0, 0, 0, 0, 0, len(ends)]])
+    store = torch.cat([ends, data]), classes, 4, 0, INVERSE_STEP
+    return [*store, *sample_arguments("batch", device)[len(store) :]]
+
+
+@pytest.mark.parametrize(
+    "name", ["cp_als", "encode", "quantize", "reconstruct", "batch", "sparse_decode"]
+)
 def test_opcheck(backend, name):
     torch.library.opcheck(getattr(torch.ops.tdmer, name), sample_arguments(name, backend.device))
+
+
+def test_opcheck_of_a_sparse_batch(backend):
+    torch.library.opcheck(torch.ops.tdmer.batch, sparse_batch_arguments(backend.device))
+
+
+def test_opcheck_of_sparse_encode(backend):
+    """Slots are uninitialised past their lengths, so two calls' outputs cannot be compared."""
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    arguments = sample_arguments("sparse_encode", backend.device)
+    torch.library.opcheck(torch.ops.tdmer.sparse_encode, arguments, test_utils=checks)
 
 
 def test_no_gradient_flows_to_the_random_numbers():
@@ -55,12 +82,25 @@ def test_no_gradient_flows_to_the_random_numbers():
         ("batch", 1, lambda x: x[:, :4], "classes must have the shape"),
         ("batch", 2, lambda _: -1, "stored must be"),
         ("batch", 3, lambda _: -1, "rank must be"),
+        ("batch", 4, lambda _: 2**14 + 1, "inverse_step must be"),
+        ("batch", 4, lambda _: INVERSE_STEP, "name two codecs"),
         ("batch", 7, lambda x: x[:3], "new labels must have the shape"),
         ("batch", 8, lambda x: x[:2], "crops must have the shape"),
         ("batch", 9, lambda x: x.double(), "brightness must be torch.float32"),
         ("batch", 10, lambda x: x[:2], "one value for each"),
         ("batch", 12, lambda _: (0, 7), "three positive sizes"),
         ("batch", 13, lambda _: torch.float64, "dtype must be one of"),
+        ("sparse_encode", 0, lambda x: x.float(), "must be torch.uint8"),
+        ("sparse_encode", 0, lambda x: x[0], "must have the shape"),
+        ("sparse_encode", 0, lambda x: x[:, :, :0], "three positive sizes"),
+        ("sparse_encode", 1, lambda _: 0, "inverse_step must be"),
+        ("sparse_encode", 1, lambda _: 2**14 + 1, "inverse_step must be"),
+        ("sparse_decode", 0, lambda x: x.char(), "data must be torch.uint8"),
+        ("sparse_decode", 1, lambda x: x.int(), "starts must be torch.int64"),
+        ("sparse_decode", 1, lambda x: x.to("meta"), "is on meta"),
+        ("sparse_decode", 2, lambda x: x[:-1], "stops must have the shape"),
+        ("sparse_decode", 3, lambda _: (3, 0, 10), "three positive sizes"),
+        ("sparse_decode", 4, lambda _: 0, "inverse_step must be"),
     ],
 )
 def test_direct_calls_are_checked(name, place, change, message):
@@ -80,10 +120,19 @@ def test_strided_and_misaligned_arguments_give_the_same_batch():
     assert all(map(torch.equal, torch.ops.tdmer.batch(*arguments), expected))
 
 
+def test_strided_spans_decode_the_same():
+    arguments = sample_arguments("sparse_decode", "cpu")
+    expected = torch.ops.tdmer.sparse_decode(*arguments)
+    arguments[:3] = [torch.stack([x, x + 1], dim=-1)[..., 0] for x in arguments[:3]]
+    assert all(map(torch.equal, torch.ops.tdmer.sparse_decode(*arguments), expected))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_a_captured_batch_follows_its_inputs(backend):
-    arguments = sample_arguments("batch", backend.device)
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_captured_batch_follows_its_inputs(backend, is_sparse):
+    device = backend.device
+    arguments = sparse_batch_arguments(device) if is_sparse else sample_arguments("batch", device)
     torch.ops.tdmer.batch(*arguments)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
