@@ -42,7 +42,6 @@ struct Tables {
   float colours[kGroupChannels][4][4];  // [channels - 1][frequency][channel]
   int32_t fixed_cosines[kTile][kTile];
   int32_t fixed_colours[kGroupChannels][4][4];
-  float offsets[kTokens];
   int32_t token_codes[kTokens];           // base | raw bits << 16
   int32_t diagonal_counts[kExtents + 1];  // by extent; the last is padding
   int16_t weights[kChannelClasses][kDiagonals][kWeights][kTile];

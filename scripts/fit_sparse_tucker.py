@@ -23,7 +23,6 @@ from tdmer.ops._sparse import format as f
 from tdmer.ops._sparse.contexts import neighbourhoods, token_of
 from tdmer.ops._sparse.tables import (
     EXTENT_DISTRIBUTIONS,
-    FRACTION_BITS,
     TOKEN_DISTRIBUTIONS,
     Tables,
     expand,
@@ -49,7 +48,6 @@ class Samples(NamedTuple):
     weight_row: Tensor
     prior_place: Tensor
     tokens: Tensor
-    residuals: Tensor  # in steps; NaN for means
 
 
 def training_cores(folder: Path, tables: Tables) -> list[Tensor]:
@@ -78,12 +76,10 @@ def collect(core: Tensor, tables: Tables) -> tuple[Samples, Tensor]:
 
     on_edge = (row == 0) | (row == diagonal)
     prior = torch.where((tile == 0) & (diagonal == 0), f.FIRST_MEAN, diagonal)
-    residuals = core.abs() / 2**FRACTION_BITS - values.abs()
     columns = (
         (kind * len(GROUPS) + GROUPS[diagonal]) * 2 + on_edge,
         (kind * len(f.EXTENTS) + extent) * 32 + prior,
         tokens.long(),
-        residuals.masked_fill(diagonal == 0, torch.nan),
     )
     inputs = torch.stack([x[is_coded].float() for x in (*sums, torch.ones_like(tokens))], dim=1)
     neighbours = (F.pad(extents, gaps, value=f.NO_EXTENT) for gaps in ((0, 0, 1, -1), (1, -1)))
@@ -183,7 +179,6 @@ def build_model(scorer: Scorer, samples: Samples, contexts: Tensor) -> Model:
     thresholds = cut_scores(counts)
     groups, extent_counts = cluster_extents(contexts)
     totals = [*(part.sum(0) for part in counts.tensor_split(thresholds)), *extent_counts]
-    centroids = [samples.residuals[samples.tokens == token].nanmean() for token in (1, 2, 3)]
     is_used = torch.arange(32) < torch.tensor(f.EXTENTS)[:, None]
     is_used[:, f.FIRST_MEAN] = True
     return {
@@ -192,7 +187,6 @@ def build_model(scorer: Scorer, samples: Samples, contexts: Tensor) -> Model:
         "thresholds": thresholds,
         "extents": groups.tolist(),
         "frequencies": [to_frequencies(row) for row in totals],
-        "offsets": [0, *(round(256 * float(x)) for x in centroids), *[0] * 12],
     }
 
 
@@ -205,7 +199,6 @@ def neutral_model() -> Model:
         "extents": torch.zeros(3, 16, 16).long().tolist(),
         "frequencies": [[200, 24, *[4] * 6, *[1] * 8]]
         * (TOKEN_DISTRIBUTIONS + EXTENT_DISTRIBUTIONS),
-        "offsets": [0] * 16,
     }
 
 

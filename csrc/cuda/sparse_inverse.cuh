@@ -11,14 +11,12 @@ static_assert(kTile == 2 * kStripWidth, "a lane writes half a row of a tile");
 struct alignas(16) InverseTables {
   float cosines[kTile][kTile];
   float colours[kGroupChannels][4][4];
-  float offsets[kTokens];
   uint8_t cells[kBlockValues];  // by place: column * kTile + row
 
   // The whole block must call it.
   __device__ __forceinline__ void load(const Tables& tables, TableCopier& copier) {
     copier.copy(tables.cosines, cosines);
     copier.copy(tables.colours, colours);
-    copier.copy(tables.offsets, offsets);
     for (int cell = threadIdx.x; cell < kBlockValues; cell += blockDim.x) {
       cells[place_of(cell / kTile + cell % kTile, cell % kTile)] = static_cast<uint8_t>(cell);
     }
@@ -99,15 +97,10 @@ class Inverter {
       position = __shfl_sync(kWholeWarp, end, kWarpSize - 1);
 
       const int magnitude = contexts_.token_base(token) + static_cast<int>(raw >> 1);
-      const float size = token ? static_cast<float>(magnitude) + tables_.offsets[token] : 0.0f;
       int32_t level = raw & 1 ? -magnitude : magnitude;
-      float value = raw & 1 ? -size : size;
-      if (place == 0) {
-        mean = level += is_first ? 0 : mean;
-        value = static_cast<float>(level);
-      }
+      if (place == 0) mean = level += is_first ? 0 : mean;
       const int cell = tables_.cells[place];
-      core[cell] = value;
+      core[cell] = static_cast<float>(level);
       if (levels && level) {
         levels[cell % kTile * geometry_.tile_columns * kTile + cell / kTile] = level;
       }

@@ -63,6 +63,10 @@ class Packed:
             return torch.full((len(self),), self.data.shape[1], device=self.device)
         return self.ends.diff(prepend=self.ends.new_zeros(1)).long()
 
+    def costs(self) -> Tensor:
+        """The same with their offsets."""
+        return self.sizes() + (0 if self.ends is None else OFFSET_BYTES)
+
     def spans(self, index: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Where the varying codes at `index`, or all of them, start and stop, as int64."""
         assert self.ends is not None
@@ -91,8 +95,7 @@ class Packed:
 
     def prefix_within(self, budget: int) -> "Packed":
         """As many of the first codes as fit into `budget` bytes, with their offsets."""
-        costs = self.sizes() + (0 if self.ends is None else OFFSET_BYTES)
-        return self.narrow(0, int((costs.cumsum(0) <= budget).sum()))
+        return self.narrow(0, int((self.costs().cumsum(0) <= budget).sum()))
 
     def as_bytes(self) -> list[bytes]:
         data, sizes = self.data.flatten().cpu().numpy(), self.sizes().cpu().numpy()

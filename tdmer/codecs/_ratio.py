@@ -1,8 +1,10 @@
 """The setting of a codec that reaches a compression ratio."""
 
 import functools
+import warnings
 from bisect import bisect_left
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +12,10 @@ from torch import Tensor
 from tdmer.codecs._base import Codec
 from tdmer.ops._layout import image_shape
 
+C = TypeVar("C", bound=Codec)
+
 _SAMPLE_IMAGES, _SAMPLE_VALUES = 1000, 1 << 24
-_REACH = 1.1  # how far past the ends of the dial a wanted ratio may lie
+_REACH = 1.1  # a larger miss is an error past the ends of the dial, and otherwise a warning
 
 
 def sample_positions(count: int, image_values: int) -> Tensor:
@@ -20,7 +24,7 @@ def sample_positions(count: int, image_values: int) -> Tensor:
     return torch.arange(size) * count // size
 
 
-def at_ratio(codec: Codec, images: Tensor, ratio: float) -> Codec:
+def at_ratio(codec: C, images: Tensor, ratio: float) -> C:
     """`codec`, set so that the images' bytes over their codes' come nearest to `ratio`."""
     shape = image_shape(images)
     dial = codec._dial(shape)
@@ -28,7 +32,7 @@ def at_ratio(codec: Codec, images: Tensor, ratio: float) -> Codec:
         raise ValueError(f"the {codec.name} codec has no rank or quality for a ratio to choose")
     notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
 
-    def turned(notch: int) -> Codec:
+    def turned(notch: int) -> C:
         return replace(codec, **{dial.parameter: round(dial.lowest + notch * dial.step, 6)})
 
     @functools.cache
@@ -39,9 +43,15 @@ def at_ratio(codec: Codec, images: Tensor, ratio: float) -> Codec:
 
     first = bisect_left(notches, True, key=lambda notch: reached(notch) <= ratio)
     best = min(notches[max(0, first - 1) : first + 1], key=lambda x: abs(reached(x) / ratio - 1))
-    if first in (0, len(notches)) and not 1 / _REACH <= reached(best) / ratio <= _REACH:
+    if 1 / _REACH <= reached(best) / ratio <= _REACH:
+        return turned(best)
+    if first in (0, len(notches)):
         raise ValueError(
             f"on these images {codec.name} reaches ratios from {reached(notches[-1]):.3g} "
             f"to {reached(0):.3g}, not {ratio:g}"
         )
+    warnings.warn(
+        f"{codec.name} comes no nearer to a ratio of {ratio:g} than {reached(best):.3g}",
+        stacklevel=2,
+    )
     return turned(best)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import ClassVar
 
 import torch
@@ -36,10 +37,10 @@ class SparseTucker(Codec):
 
     @property
     def _inverse_step(self) -> int:
-        """Interpolated in basic arithmetic, which gives the same integer on every machine."""
-        knot = min(math.floor(self.quality / 10), len(_INVERSE_STEPS) - 2)
+        """Interpolated exactly, so that it is the same integer on every machine."""
+        knot = min(math.floor(self.quality) // 10, len(_INVERSE_STEPS) - 2)
         low, high = _INVERSE_STEPS[knot : knot + 2]
-        return low + math.floor((high - low) * (self.quality / 10 - knot))
+        return low + math.floor((high - low) * (Fraction(self.quality) / 10 - knot))
 
     def _code_bytes(self, shape: ImageShape) -> None:
         return None

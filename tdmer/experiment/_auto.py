@@ -1,12 +1,39 @@
 """`--codec auto`: the best use of a budget that has been found. docs/auto.md has the evidence."""
 
 from dataclasses import replace
+from typing import Any
 
-from tdmer.experiment._codec_choice import Sample
+from tdmer.codecs import Raw, SparseTucker
+from tdmer.codecs._ratio import at_ratio
+from tdmer.experiment._codec_choice import Sample, left_to_auto
 from tdmer.experiment._settings import Settings
 
+QUALITY = 25.0  # a ratio of about 16 on CIFAR-100
+_CHOICES = {"raw_fraction": 0.0, "adaptive_share": 0.0, "decoded_share": 0.5}
 
-def choose_automatically(
-    settings: Settings, needed_ratio: float | None, sample: Sample
-) -> Settings:
-    return replace(settings, codec="sparse-tucker", chosen_by_auto=True)
+
+def choose_automatically(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:
+    """Fills in what the user left open. At `needed_ratio`, the budget would hold every image."""
+    names = left_to_auto(settings)
+    choices: dict[str, Any] = {"codec": SparseTucker.name, **_CHOICES}
+    if settings.ratio is None and settings.quality is None:
+        if quality := _quality(settings, needed_ratio, sample):
+            choices["quality"] = quality
+        else:
+            choices = {"codec": Raw.name}
+    return replace(settings, left_to_auto=names, **{x: choices[x] for x in names if x in choices})
+
+
+def _quality(settings: Settings, needed_ratio: float, sample: Sample) -> float | None:
+    """QUALITY, or more where that would leave bytes unused. None where raw images do better."""
+    if needed_ratio <= 1:
+        return QUALITY if settings.decoded_share else None
+    images = sample()
+    usual, least = (images.numel() / SparseTucker(x)._encode(images).nbytes for x in (QUALITY, 100))
+    if usual <= 1:
+        return None
+    if needed_ratio >= usual:
+        return QUALITY
+    return (
+        100.0 if needed_ratio <= least else at_ratio(SparseTucker(), images, needed_ratio).quality
+    )

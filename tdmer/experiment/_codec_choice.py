@@ -21,7 +21,7 @@ Sample = Callable[[], Tensor]
 _DEFAULTS = {"raw_fraction": 0.2, "adaptive_share": 0.1, "decoded_share": 0.0}
 _CP_MAX_ERROR = 0.07
 _MEASURED_IMAGES = 32
-_CHOSEN = ("codec", "ratio", *DIALS, "max_error", *_DEFAULTS)
+_OPEN_TO_AUTO = ("ratio", "quality", "max_error", *_DEFAULTS)
 
 
 def make_codec(settings: Settings) -> Codec:
@@ -37,8 +37,14 @@ def make_codec(settings: Settings) -> Codec:
 def check_codec_settings(settings: Settings) -> None:
     """A raw memory ignores them all, so that one file can serve a codec and its baseline."""
     name = "sparse-tucker" if settings.codec == AUTO else settings.codec
-    if settings.mrdc and (name != "jpeg" or settings.ratio is not None):
-        raise SettingsError("mrdc chooses the quality of --codec jpeg, and takes no ratio")
+    if (
+        settings.mrdc
+        and name != "raw"
+        and (name, settings.ratio, settings.quality) != ("jpeg", None, None)
+    ):
+        raise SettingsError(
+            "mrdc chooses the quality of --codec jpeg, and takes no ratio or quality"
+        )
     for dial in DIALS:
         owners = [other for other, codec_type in CODECS.items() if dial in _parameters(codec_type)]
         if getattr(settings, dial) is not None and name not in (*owners, "raw"):
@@ -51,14 +57,18 @@ def check_codec_settings(settings: Settings) -> None:
 
 def as_chosen_earlier(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
     """A resumed run keeps what auto or a ratio came to, though the rule or the data may change."""
-    if settings.codec == AUTO and earlier.get("chosen_by_auto"):
-        settings = replace(settings, codec=earlier["codec"], chosen_by_auto=True)
-        names: Sequence[str] = _CHOSEN
-    else:
-        names = (
-            DIALS if settings.ratio is not None and settings.ratio == earlier.get("ratio") else ()
-        )
-    return replace(settings, **{x: earlier.get(x) for x in names if getattr(settings, x) is None})
+    names: list[str] = []
+    if settings.codec == AUTO and earlier.get("left_to_auto"):
+        names = left_to_auto(settings)
+        settings = replace(settings, left_to_auto=names)
+    elif settings.ratio is not None and settings.ratio == earlier.get("ratio"):
+        names = [dial for dial in DIALS if getattr(settings, dial) is None]
+    chosen: dict[str, Any] = {name: earlier.get(name) for name in names}
+    return replace(settings, **chosen)
+
+
+def left_to_auto(settings: Settings) -> list[str]:
+    return ["codec", *(name for name in _OPEN_TO_AUTO if getattr(settings, name) is None)]
 
 
 def fill_codec_defaults(settings: Settings) -> Settings:
@@ -68,7 +78,9 @@ def fill_codec_defaults(settings: Settings) -> Settings:
     defaults: dict[str, Any] = dict(_DEFAULTS)
     if settings.codec == "cp":
         defaults["max_error"] = _CP_MAX_ERROR
-    if settings.ratio is None:
+    if settings.mrdc:
+        defaults["adaptive_share"] = 0.0  # MRDC leaves new images as they are
+    elif settings.ratio is None:
         codec = make_codec(settings)
         defaults |= {dial: getattr(codec, dial, None) for dial in DIALS}
     return replace(settings, **{x: y for x, y in defaults.items() if getattr(settings, x) is None})

@@ -28,13 +28,14 @@ def mrdc_quality(
     network: nn.Module, new: TaskImages, features: Tensor, per_class: int, transform: Augment
 ) -> int:
     """Judged on the `per_class` images of each class that herding picks first."""
+    labels, features = new.labels.cpu(), features.cpu()
     classes = [
-        new.read(rows.cpu().numpy()[herd(features[rows], min(per_class, len(rows)))])
-        for rows in ((new.labels == label).nonzero()[:, 0] for label in new.labels.unique())
+        new.read(rows.numpy()[herd(features[rows], min(per_class, len(rows)))])
+        for rows in ((labels == label).nonzero()[:, 0] for label in labels.unique())
     ]
 
     def features_of_images(images: Tensor) -> Tensor:
-        batches = images.to(features.device).split(batch_size_for(images.shape))
+        batches = images.to(new.labels.device).split(batch_size_for(images.shape))
         return features_of(network, ((prepare(x, augment=transform), x) for x in batches))
 
     return choose_quality(features_of_images, classes)

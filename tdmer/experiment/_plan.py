@@ -135,7 +135,7 @@ class Resolved:
             settings = _choose_codec(settings, inventory, budget, image_bytes, sample)
         codec = make_codec(settings)
         code_bytes = usual_code_bytes(codec, dataset.image_shape, sample) if labels else 1
-        if budget is not None:
+        if budget is not None and self.earlier is None:
             _check_budget(budget, len(order), min(code_bytes, image_bytes), settings)
         workers = self.options.workers
         return Plan(
@@ -199,8 +199,8 @@ def _choose_codec(
 ) -> Settings:
     if settings.codec == AUTO:
         sizes = inventory.class_sizes
-        needed = budget and max(sizes) * image_bytes / max(1, budget.class_bytes(len(sizes)))
-        settings = fill_codec_defaults(choose_automatically(settings, needed or None, sample))
+        needed = max(sizes) * image_bytes / max(1, budget.class_bytes(len(sizes))) if budget else 0
+        settings = fill_codec_defaults(choose_automatically(settings, needed, sample))
     return reach_ratio(settings, sample)
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 EXPANSION = 2048  # or twice the features, where that is more
+MAX_EXPANSION = 8192  # whose Gram matrix takes 512 MiB
 PENALTY = 0.3
 _ROWS_AT_ONCE = 4096
 
@@ -18,7 +19,7 @@ class RidgeHead:
         self, features: Tensor, labels: Tensor, classes: int, penalty: float = PENALTY
     ) -> None:
         size = features.shape[1]
-        width = max(EXPANSION, 2 * size)
+        width = min(max(EXPANSION, 2 * size), MAX_EXPANSION)
         # This variance keeps a row's length through the ReLU.
         normal = torch.randn(size, width, generator=torch.Generator().manual_seed(0), device="cpu")
         self._mean = features.mean(0)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tdmer import ReplayMemory
-from tdmer.codecs import Codec
+from tdmer.codecs import JPEG, Codec
 from tdmer.codecs._files import Record
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import Split
@@ -111,10 +111,10 @@ class Run:
         features = team.gather(features_of(self.learner, batches))
 
         def choose_exemplars() -> Record | None:
-            if plan.settings.mrdc and task.index == 0:
+            if plan.settings.mrdc and task.index == 0 and isinstance(plan.codec, JPEG):
                 count = max(1, plan.tasks[-1].nominal_exemplars)
                 quality = mrdc_quality(self.learner, new, features, count, transform)
-                self.memory = plan.new_memory(replace(plan.codec, quality=quality))  # type: ignore[call-arg]
+                self.memory = plan.new_memory(JPEG(quality))
             assert self.memory is not None
             new.add_to(self.memory, features, box_finder(plan.codec, self.learner, transform))
             return self.memory._to_record() if team.size > 1 else None

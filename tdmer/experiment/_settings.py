@@ -1,13 +1,11 @@
 """Every setting of a run. The command's flags and the keys of a TOML file come from here."""
 
 import math
-from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from tdmer.codecs import Codec
 from tdmer.codecs._registry import CODECS
 from tdmer.data._policies import POLICIES
 from tdmer.data._registry import DATASETS
@@ -86,9 +84,7 @@ class Settings:
     memory_per_class: int | str | None = _setting(
         None, "Memory", "Budget for each class instead, in raw images (20) or in bytes (60KiB)"
     )
-    codec: str = _setting(
-        AUTO, "Memory", "How exemplars are stored", among=ChainMap(CODECS, {AUTO: Codec})
-    )
+    codec: str = _setting(AUTO, "Memory", "How exemplars are stored", among=(AUTO, *CODECS))
     ratio: float | None = _setting(
         None,
         "Memory",
@@ -116,7 +112,7 @@ class Settings:
         "Largest relative error τ of a coded exemplar; 0.07 for cp, else no limit",
         within=_at_least(0),
     )
-    chosen_by_auto: bool = _setting(False, None, "Whether the codec's settings came from auto")
+    left_to_auto: list | None = _setting(None, None, "The settings that --codec auto chose")  # noqa: RUF009
 
     learner: str = _setting("icarl", "Training", "Learner", among=LEARNERS)
     backbone: str | None = _setting(

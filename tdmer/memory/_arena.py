@@ -84,7 +84,7 @@ class Arena:
     def find_codes(self, positions: Tensor, image_shape: ImageShape) -> FoundCodes:
         """The codes among any positions, copied."""
         table = self._kernel_table
-        rows = torch.searchsorted(table[:, 1].contiguous(), positions, right=True) - 1
+        rows = torch.searchsorted(table[:, 1].contiguous(), positions.contiguous(), right=True) - 1
         labels, first, raw_count, _, ends_offset, coded_offset = table[rows].unbind(1)
         numbers = positions - first - raw_count
         (places,) = ((positions >= 0) & (positions < self.count) & (numbers >= 0)).nonzero().T
@@ -97,6 +97,15 @@ class Arena:
             starts, stops = code_spans(self.buffer, ends_offset, numbers)
             codes = gather_spans(self.buffer, coded_offset + starts, coded_offset + stops)
         return FoundCodes(places, labels[places], codes)
+
+    def emptied(
+        self, image_shape: ImageShape, quota: Quota, contents: Mapping[int, ClassContent]
+    ) -> set[int]:
+        """The labels that this `update` would leave without an exemplar."""
+        table, _ = self._cut(image_shape, quota, contents)
+        is_lost = self.table[:, [RAW, CODED]].any(1) & ~table[:, [RAW, CODED]].any(1)
+        cut = {int(table[row, LABEL]) for row in np.flatnonzero(is_lost) if row not in contents}
+        return cut | {c.label for c in contents.values() if len(c.raw) + len(c.coded) == 0}
 
     def update(
         self, image_shape: ImageShape, quota: Quota, contents: Mapping[int, ClassContent], size: int

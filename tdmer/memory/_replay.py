@@ -1,8 +1,6 @@
 """The replay memory's public face."""
 
 import math
-import warnings
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -17,9 +15,14 @@ from tdmer.codecs._packed import Packed
 from tdmer.memory._arena import CODED, LABEL, RAW, Arena, ClassContent
 from tdmer.memory._decoding import batch_from
 from tdmer.memory._inputs import as_features, group_by_label
-from tdmer.memory._quota import Quota, plan_quota, saves_bytes
+from tdmer.memory._quota import Quota, plan_quota
 from tdmer.memory._record import pack_exemplars, unpack_exemplars
 from tdmer.memory._selection import TRIALS, BoxFinder, Reader, Selection, fill_coded, gather
+from tdmer.memory._warnings import (
+    warn_if_codec_saves_nothing,
+    warn_of_empty_classes,
+    warn_of_shortage,
+)
 from tdmer.ops import Augment, Draws
 from tdmer.ops._checks import as_device, as_images, as_integers, check_integer, check_number
 from tdmer.ops._layout import ImageShape, image_shape
@@ -173,11 +176,13 @@ class ReplayMemory:
         short = [contents[row] for row, selection in selections.items() if selection.ran_out]
 
         # Warnings come before the update, because a filter can turn them into errors.
-        self._warn_if_codec_is_unused(shape)
-        self._warn_of_shortage(short, quota)
-        self._warn_of_empty_classes(
-            [c for row, c in contents.items() if not selections[row].ran_out]
-        )
+        if self.image_shape is None:
+            warn_if_codec_saves_nothing(self.codec, shape, list(contents.values()))
+        if short:
+            warn_of_shortage(short, quota, self._max_error, self._reported_shortage)
+            self._reported_shortage = True
+        if empty := sorted(arena.emptied(shape, quota, contents) - {c.label for c in short}):
+            warn_of_empty_classes(empty)
         arena.update(shape, quota, contents, self._budget_for(class_count))
         self._counter += 1
 
@@ -274,38 +279,6 @@ class ReplayMemory:
             return None
         return augment.draw(count, shape[1:], generator)
 
-    def _warn_if_codec_is_unused(self, shape: ImageShape) -> None:
-        if self.image_shape is None and not (self.codec.lossless or saves_bytes(self.codec, shape)):
-            image_bytes, code_bytes = math.prod(shape), self.codec._code_bytes(shape)
-            warnings.warn(
-                f"{self.codec} needs {code_bytes} bytes for an image of {image_bytes}, so the "
-                "memory keeps every exemplar raw. Compress more to store more.",
-                stacklevel=3,
-            )
-
-    def _warn_of_shortage(self, short: Sequence[ClassContent], quota: Quota) -> None:
-        """Once, except that a class with no exemplar at all is always reported."""
-        if not short:
-            return
-        worst = min(short, key=lambda content: len(content.raw) + len(content.coded))
-        if len(worst.raw) + len(worst.coded) == 0 or not self._reported_shortage:
-            warnings.warn(
-                f"Too few images are within max_error={self._max_error}: candidates ran out in "
-                f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} "
-                f"coded exemplars in {worst.coded.nbytes} of {quota.room} bytes. To keep more, "
-                "raise max_error or compress less.",
-                stacklevel=3,
-            )
-            self._reported_shortage = True
-
-    def _warn_of_empty_classes(self, contents: Sequence[ClassContent]) -> None:
-        if empty := [c.label for c in contents if len(c.raw) + len(c.coded) == 0]:
-            warnings.warn(
-                f"Class {empty[0]} has no exemplar, as its first code is larger than its share of "
-                "the budget. Raise the budget, or compress more.",
-                stacklevel=3,
-            )
-
     def _to_record(self) -> Record:
         fields, tensors = pack_exemplars(self._arena)
         settings = {name: getattr(self, f"_{name}") for name in _SETTINGS}
@@ -324,7 +297,7 @@ class ReplayMemory:
         if shape is not None:
             quota = memory._plan(len(classes), shape)
             if any(
-                len(c.raw) > quota.raw and not TRIALS or c.coded.nbytes > quota.room
+                (len(c.raw) > quota.raw and not TRIALS) or c.coded.nbytes > quota.room
                 for c in classes
             ):
                 raise ValueError(f"its exemplars exceed its budget. {RESTORE}")

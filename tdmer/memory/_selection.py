@@ -47,7 +47,8 @@ class Selection:
         self._first_code = len(stored.raw)
         self._first_new = len(stored.raw) + len(stored.coded)
         self._tested, self._passed = stored.tested, stored.passed
-        self._room, self._is_full = quota.room, quota.room == 0
+        self._whole_room = self._room = quota.room
+        self._is_closed = False
         self._rejected = False
         self._codes = [stored.coded.narrow(0, 0).to("cpu")]
         self._round = np.empty(0, dtype=np.int64)
@@ -65,12 +66,12 @@ class Selection:
 
     @property
     def finished(self) -> bool:
-        return self._is_full or len(self._queue) == 0
+        return self._room == 0 or len(self._queue) == 0
 
     @property
     def ran_out(self) -> bool:
         """Whether the error limit left room for codes unused."""
-        return self._rejected and not self._is_full
+        return self._rejected and self._room > 0 and not self._is_closed
 
     def start_round(self, limit: int, device: torch.device) -> Tensor:
         """Take as many candidates as should fill the room; return those to encode, as rows."""
@@ -86,22 +87,30 @@ class Selection:
         places = np.where(is_code, is_code.cumsum(), len(stored) + (~is_code).cumsum()) - 1
         keep = is_code.copy()
         keep[~is_code] = passed.numpy()
-        offered = Packed.cat([stored.to("cpu"), codes]).take(torch.from_numpy(places[keep]))
-        # The first code that does not fit ends the class: skipping it would favour plain images.
-        kept = offered.prefix_within(self._room)
-        self._codes.append(kept)
-        self._kept.append(self._round[keep][: len(kept)])
-        self._room -= kept.nbytes
-        self._is_full = self._room == 0 or len(kept) < len(offered)
+        joined = Packed.cat([stored.to("cpu"), codes])
+        costs = joined.costs().numpy()[places]
+        self._rejected |= not keep.all()
+        keep &= costs <= self._whole_room
+        if misfits := np.flatnonzero((costs * keep).cumsum() > self._room)[:1].tolist():
+            # A code that does not fit ends the intake, as going on would favour plain images.
+            # Stored codes are not lost to it while they fit.
+            self._is_closed = True
+            keep[misfits[0] :] &= is_code[misfits[0] :]
+            keep &= (costs * keep).cumsum() <= self._room
+            self._queue = self._queue[self._is_code(self._queue)]
+            if is_code[misfits[0]]:
+                self._queue = self._queue[:0]
+        self._codes.append(joined.take(torch.from_numpy(places[keep])))
+        self._kept.append(self._round[keep])
+        self._room -= self._codes[-1].nbytes
         self._tested += len(passed)
         self._passed += int(passed.sum())
-        self._rejected |= not keep.all()
 
     def content(self) -> ClassContent:
         raw = self._pixels(self._raw, torch.device("cpu"))
         seen = self._stored.seen + len(self._members)
         coded = Packed.cat(self._codes)
-        if "spare" in TRIALS and not self._is_full:
+        if "spare" in TRIALS and not self._is_closed:
             kept = np.concatenate(self._kept)
             extra = (raw.shape[1] - 4 - coded.sizes()).cumsum(0).numpy()
             count = int(((extra <= self._room) & (self._is_code(kept).cumsum() == 0)).sum())

@@ -160,7 +160,11 @@ def test_help_prints_in_an_ascii_locale(tdmer, monkeypatch):
 
 def test_the_manual_lists_every_setting_and_preset():
     manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
-    flags = [f"--{setting.name.replace('_', '-')}" for setting in fields(Settings)]
+    flags = [
+        f"--{setting.name.replace('_', '-')}"
+        for setting in fields(Settings)
+        if setting.metadata["group"]
+    ]
     assert [name for name in (*flags, *PRESETS) if f"`{name}`" not in manual] == []
 
 

@@ -11,6 +11,7 @@ import tdmer
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._ratio import at_ratio
 from tdmer.ops._sparse import codes as sparse
+from tdmer.ops._sparse.tables import native_tables_on, tables_on
 from tdmer.tools._curves import bytes_at_psnr, measure
 from tests.photos import DATA, benchmark_images, photo_crops, psnr
 
@@ -77,7 +78,7 @@ def test_a_ratio_is_met_closely(ratio):
 def test_the_model_of_table_version_1_never_changes():
     model = (files("tdmer.ops._sparse") / "model.json").read_text()
     digest = hashlib.sha256("".join(model.split()).encode()).hexdigest()
-    assert digest.startswith("DIGEST")
+    assert digest.startswith("e35be7e1ae75cc25c75a7dd23b1b4127")
 
 
 def test_stored_files_keep_their_meaning(backend):
@@ -101,3 +102,18 @@ def test_size_at_the_psnr_of_cp(side, qualities, level, limit):
     curve = [measure(tdmer.SparseTucker(quality), images) for quality in qualities]
     assert bytes_at_psnr(curve, level) <= limit
     assert psnr(images, tdmer.compress(images, curve[1].codec).decode()) > level
+
+
+def test_the_default_dtype_does_not_reach_the_tables():
+    expected = native_tables_on(torch.device("cpu"))
+    tables_on.cache_clear()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(native_tables_on.__wrapped__(torch.device("cpu")), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("quality", "expected"), [(0, 683), (12, 980), (62.5, 4363), (100, 13107)])
+def test_the_step_is_interpolated_exactly(quality, expected):
+    assert tdmer.SparseTucker(quality)._inverse_step == expected

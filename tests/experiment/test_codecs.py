@@ -124,3 +124,14 @@ def test_a_presets_codec_settings_go_with_its_codec():
 def test_mistakes_are_found_when_planning(plan, changes, complaint):
     with pytest.raises(SettingsError, match=complaint):
         plan(**changes)
+
+
+def test_auto_does_not_inherit_what_was_typed_for_an_earlier_run(tmp_path):
+    run_in(tmp_path, classes=2, codec="auto", raw_fraction=0.6, **NOT_CP)
+    with pytest.raises(SettingsError, match="left_to_auto was"):
+        run_in(tmp_path, classes=2, codec="auto", **NOT_CP)
+
+
+def test_a_ratio_between_two_coarse_settings_is_reported(plan):
+    with pytest.warns(UserWarning, match="no nearer to a ratio of 6 than 4.57"):
+        assert plan(ratio=6, rank=None).settings.rank == 2

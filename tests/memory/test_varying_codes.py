@@ -119,3 +119,35 @@ def test_a_file_with_a_sound_checksum_is_still_checked(saved, name, change, comp
     write_record(saved[1], altered)
     with pytest.raises(ValueError, match=complaint):
         tdmer.load(saved[1])
+
+
+def noise(count):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (count, *SHAPE), generator=generator, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("budget", [500, 1500])
+def test_a_large_code_takes_no_more_than_its_own_room(budget):
+    cost = tdmer.compress(noise(1), CODEC).nbytes
+    plain = torch.arange(0, 250, 5, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, *SHAPE)
+    for seed in range(8):
+        memory = tdmer.ReplayMemory(budget, CODEC, raw_fraction=0, max_error=None, seed=seed)
+        memory.add(plain, [0] * 50)
+        before = memory.nbytes
+        memory.add(noise(1), [0])
+        assert cost > 500
+        assert memory.nbytes > min(before, budget - 40) - 1
+
+
+def test_a_class_that_shrinks_to_nothing_is_reported():
+    memory = tdmer.ReplayMemory(1500, CODEC, raw_fraction=0, max_error=None)
+    memory.add(noise(3), [0] * 3)
+    with pytest.warns(UserWarning, match="Class 0 has no exemplar") as caught:
+        memory.add(torch.zeros(5, *SHAPE, dtype=torch.uint8), range(1, 6))
+    assert caught[0].filename == __file__
+
+
+def test_codes_larger_than_their_images_are_reported():
+    memory = tdmer.ReplayMemory(9000, tdmer.SparseTucker(100), max_error=None)
+    with pytest.warns(UserWarning, match=r"Raw\(\) would keep more"):
+        memory.add(noise(60)[:, :, :8, :8], [0] * 60)

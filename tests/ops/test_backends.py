@@ -82,7 +82,9 @@ def test_the_self_test_passes_sound_kernels(backend):
     assert compare_with_twin(find_backend(backend.name), backend.device) is None
 
 
-@pytest.mark.parametrize("op", ["encode", "quantize", "reconstruct", "batch"])
+@pytest.mark.parametrize(
+    "op", ["encode", "quantize", "reconstruct", "batch", "sparse_encode", "sparse_decode"]
+)
 def test_the_self_test_names_a_kernel_that_does_nothing(op):
     broken = NativeBackend("broken", _native.cpu_kernels("baseline"))
     setattr(broken, op, lambda *_: None)

@@ -1,4 +1,4 @@
-"""The constants and geometry of docs/sparse-tucker.md. csrc/sparse_format.h is the native mirror."""
+"""Constants and geometry of docs/sparse-tucker.md. csrc/sparse_format.h is the native mirror."""
 
 import math
 

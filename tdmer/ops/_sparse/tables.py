@@ -30,7 +30,6 @@ class Tables(NamedTuple):
     colours: Tensor  # float32 (channels - 1, 4, 4)
     fixed_cosines: Tensor  # int32, the same two with COSINE_BITS
     fixed_colours: Tensor
-    offsets: Tensor  # float32 (token,): what decoding adds to a magnitude
     token_codes: Tensor  # int32 (token,): base | raw bits << 16
     diagonal_counts: Tensor  # int32 (extent,), and a zero
     weights: Tensor  # int16 (class, diagonal, 5, lane)
@@ -66,7 +65,6 @@ def expand(model: dict[str, Any]) -> Tables:
             colours=colours.float(),
             fixed_cosines=(cosines * 2**COSINE_BITS).round().int(),
             fixed_colours=(colours * 2**COSINE_BITS).round().int(),
-            offsets=torch.tensor(model["offsets"]) / 256,
             token_codes=(torch.tensor(f.TOKEN_BASES) | torch.tensor(f.TOKEN_BITS) << 16).int(),
             diagonal_counts=torch.tensor([*f.EXTENTS, 0]).int(),
             weights=weights.short().contiguous(),

@@ -51,7 +51,9 @@ def choose_levels(core: Tensor, tables: Tables) -> Levels:
         kind, entries = channel_class(channel), core[:, :, channel].flatten(0, 1)
         blocks = entries.abs(), tokens, is_first
         pieces = zip(*(x.split(_BLOCKS_AT_ONCE) for x in blocks), strict=True)
-        prices = torch.cat([_round(tables, kind, *x, every_extent[None])[0] for x in pieces])
+        prices = torch.cat(
+            [_round(tables, kind, x, y, z, every_extent[None])[0] for x, y, z in pieces]
+        )
         extents, used = _choose_extents(tables, kind, prices.view(streams, tiles, -1), extents)
         _, magnitudes, found = _round(tables, kind, *blocks, extents.view(-1, 1))
         tokens = token_of(magnitudes)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tdmer.ops._layout import ImageShape, Spans
 from tdmer.ops._sparse import format as f
-from tdmer.ops._sparse.contexts import channel_class, distributions, neighbourhoods, token_of
+from tdmer.ops._sparse.contexts import channel_class, distributions, neighbourhoods
 from tdmer.ops._sparse.tables import Tables
 
 
@@ -35,10 +35,8 @@ def reconstruct(
     levels: Tensor, shape: ImageShape, tables: Tables, inverse_step: int, precision: torch.dtype
 ) -> Tensor:
     blocks = levels.unflatten(3, (-1, f.TILE)).unflatten(2, (-1, f.TILE)).transpose(3, 4)
-    offsets = blocks.sign() * tables.offsets[token_of(blocks.abs())]
-    offsets[..., 0, 0] = 0
     cosines = tables.cosines.to(precision)
-    planes = cosines.T @ (blocks + offsets.to(precision)) @ cosines * (f.STEP_SCALE / inverse_step)
+    planes = cosines.T @ blocks.to(precision) @ cosines * (f.STEP_SCALE / inverse_step)
     planes = planes.transpose(3, 4).flatten(4, 5).flatten(2, 3)[:, :, : shape[1], : shape[2]]
     groups = []
     for group in planes.split(f.GROUP_CHANNELS, dim=1):

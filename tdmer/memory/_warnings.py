@@ -1,0 +1,53 @@
+"""What `add` tells its caller when a memory keeps less than it should."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from tdmer.codecs._base import Codec
+from tdmer.memory._arena import ClassContent
+from tdmer.memory._quota import Quota, saves_bytes
+from tdmer.ops._layout import ImageShape
+
+_CALLER_OF_ADD = 4
+
+
+def warn_if_codec_saves_nothing(
+    codec: Codec, shape: ImageShape, contents: Sequence[ClassContent]
+) -> None:
+    image_bytes = math.prod(shape)
+    count, size = sum(len(c.coded) for c in contents), sum(c.coded.nbytes for c in contents)
+    if not (codec.lossless or saves_bytes(codec, shape)):
+        needed, outcome = codec._code_bytes(shape), "the memory keeps every exemplar raw"
+    elif count and size >= count * image_bytes:
+        needed, outcome = size // count, "Raw() would keep more"
+    else:
+        return
+    warnings.warn(
+        f"{codec} needs {needed} bytes for an image of {image_bytes}, so {outcome}. "
+        "Compress more to store more.",
+        stacklevel=_CALLER_OF_ADD,
+    )
+
+
+def warn_of_shortage(
+    short: Sequence[ClassContent], quota: Quota, max_error: float | None, is_repeat: bool
+) -> None:
+    """Once, except that a class with no exemplar at all is always reported."""
+    worst = min(short, key=lambda content: len(content.raw) + len(content.coded))
+    if len(worst.raw) + len(worst.coded) == 0 or not is_repeat:
+        warnings.warn(
+            f"Too few images are within max_error={max_error}: candidates ran out in "
+            f"{len(short)} of the classes, and class {worst.label} has {len(worst.coded)} "
+            f"coded exemplars in {worst.coded.nbytes} of {quota.room} bytes. To keep more, "
+            "raise max_error or compress less.",
+            stacklevel=_CALLER_OF_ADD,
+        )
+
+
+def warn_of_empty_classes(labels: Sequence[int]) -> None:
+    warnings.warn(
+        f"Class {labels[0]} has no exemplar, as its share of the budget is too small for its "
+        "codes. Raise the budget, or compress more.",
+        stacklevel=_CALLER_OF_ADD,
+    )

@@ -1,0 +1,47 @@
+"""What `--codec auto` comes to."""
+
+import pytest
+
+import tdmer
+from tdmer.experiment._auto import QUALITY, choose_automatically
+from tdmer.experiment._plan import make_plan
+from tdmer.experiment._settings import Settings
+from tests.photos import photo_crops
+
+AUTO = {"codec": "auto", "rank": None, "max_error": None}
+IMAGES = photo_crops(40, (3, 32, 32))
+
+
+def chosen(needed_ratio, **settings):
+    return choose_automatically(Settings(**settings), needed_ratio, lambda: IMAGES)
+
+
+def test_a_tight_budget_gets_the_tuned_settings():
+    settings = chosen(100)
+    assert (settings.codec, settings.quality) == ("sparse-tucker", QUALITY)
+    assert (settings.raw_fraction, settings.decoded_share) == (0, 0.5)
+
+
+def test_bytes_to_spare_raise_the_quality_until_the_images_fit_raw():
+    codes = tdmer.compress(IMAGES, tdmer.SparseTucker(chosen(8).quality))
+    assert IMAGES.numel() / codes.nbytes == pytest.approx(8, rel=0.01)
+    assert chosen(1.1).quality == 100
+    assert chosen(1).codec == "raw"
+
+
+def test_typed_settings_stand():
+    settings = chosen(100, ratio=9, raw_fraction=0.3)
+    assert (settings.ratio, settings.quality, settings.raw_fraction) == (9, None, 0.3)
+    assert "raw_fraction" not in settings.left_to_auto
+
+
+def test_a_learner_without_a_memory_needs_a_codec_only_for_decoded_images(plan):
+    assert plan(learner="joint", **AUTO).codec == tdmer.Raw()
+    assert plan(learner="joint", decoded_share=1, **AUTO).codec == tdmer.SparseTucker(QUALITY)
+
+
+def test_the_recorded_settings_are_ordinary_and_give_the_same_plan(plan):
+    planned = plan(**AUTO)
+    again = make_plan(planned.settings)
+    assert planned.settings.config()["codec"] == "sparse-tucker"
+    assert (again.settings, again.codec) == (planned.settings, planned.codec)
