@@ -30,7 +30,8 @@ struct SparseBatchArguments {
 // tables and the outputs. After that, small images share a block.
 CrewPlan plan_crews(const Geometry& g, int64_t count, const Device& device) {
   CrewPlan plan = {};
-  const int teams = teams_that_fit(g, std::clamp(g.strips, kUsualTeams, kMaxTeams), device);
+  int teams = teams_that_fit(g, std::clamp(g.strips, kUsualTeams, kMaxTeams), device);
+  if (teams == 3 && g.strips == 1) teams = 2;  // three would not split into crews
   plan.crews = 1;
   while (teams % (2 * plan.crews) == 0 && 2 * plan.crews * g.strips <= teams &&
          count > int64_t{device.multiprocessors} * plan.crews) {

@@ -12,7 +12,6 @@ from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._policies import POLICIES, apply_policy
-from tdmer.memory._selection import TRIALS
 from tdmer.ops._batch import prepare
 
 
@@ -42,9 +41,8 @@ class Pool:
             memory = ReplayMemory(budget_bytes=1, device=device)
         self._memory = memory
         self._augment = augment
-        self._new_count = (0 if new is None else len(new)) + (
-            adaptation.copies if adaptation else 0
-        )
+        originals = 0 if new is None else len(new)
+        self._new_count = originals + (adaptation.copies if adaptation else 0)
         self._feed = open_feed(new, memory, augment, adaptation)
         self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
 
@@ -71,15 +69,6 @@ class Pool:
         drawn = -(-length // repeats)
         passes = -(-drawn // len(self))
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
-        if "balance" in TRIALS and len(self._memory):
-            sizes = torch.tensor([sum(x) for x in self._memory.counts().values()])
-            labels = torch.cat(
-                [torch.arange(len(sizes)).repeat_interleave(sizes), self._feed._new.labels]
-            )[order]
-            classes = [order[labels == label] for label in labels.unique()]
-            each = -(-drawn // len(classes))
-            order = torch.cat([rows.repeat(-(-each // len(rows)))[:each] for rows in classes])
-            order = order[torch.randperm(len(order), generator=generator)]
         order = order[:drawn, None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
         policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)

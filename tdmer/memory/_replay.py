@@ -17,7 +17,7 @@ from tdmer.memory._decoding import batch_from
 from tdmer.memory._inputs import as_features, group_by_label
 from tdmer.memory._quota import Quota, plan_quota
 from tdmer.memory._record import pack_exemplars, unpack_exemplars
-from tdmer.memory._selection import TRIALS, BoxFinder, Reader, Selection, fill_coded, gather
+from tdmer.memory._selection import BoxFinder, Reader, Selection, fill_coded, gather
 from tdmer.memory._warnings import (
     warn_if_codec_saves_nothing,
     warn_of_empty_classes,
@@ -296,10 +296,7 @@ class ReplayMemory:
         memory._counter = counter
         if shape is not None:
             quota = memory._plan(len(classes), shape)
-            if any(
-                (len(c.raw) > quota.raw and not TRIALS) or c.coded.nbytes > quota.room
-                for c in classes
-            ):
+            if any((len(c.raw) > quota.raw) or c.coded.nbytes > quota.room for c in classes):
                 raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
             for content in classes:
                 codec._verify(content.coded, shape)

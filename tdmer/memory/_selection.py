@@ -6,7 +6,6 @@ join it at random places, which keeps old and new ones with equal probability.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -20,7 +19,6 @@ from tdmer.memory._herding import herd
 from tdmer.memory._quota import Quota
 from tdmer.ops._layout import ImageShape
 
-TRIALS = os.environ.get("TDMER_TRIALS", "")
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 
 Reader = Callable[[np.ndarray], Tensor]  # the uint8 (N, C, H, W) images at some positions
@@ -52,7 +50,6 @@ class Selection:
         self._rejected = False
         self._codes = [stored.coded.narrow(0, 0).to("cpu")]
         self._round = np.empty(0, dtype=np.int64)
-        self._kept = [self._round]
 
         order = _random_order(stored, len(members), rng)
         raw_places = np.flatnonzero(~self._is_code(order))[: quota.raw]
@@ -101,7 +98,6 @@ class Selection:
             if is_code[misfits[0]]:
                 self._queue = self._queue[:0]
         self._codes.append(joined.take(torch.from_numpy(places[keep])))
-        self._kept.append(self._round[keep])
         self._room -= self._codes[-1].nbytes
         self._tested += len(passed)
         self._passed += int(passed.sum())
@@ -110,13 +106,6 @@ class Selection:
         raw = self._pixels(self._raw, torch.device("cpu"))
         seen = self._stored.seen + len(self._members)
         coded = Packed.cat(self._codes)
-        if "spare" in TRIALS and not self._is_closed:
-            kept = np.concatenate(self._kept)
-            extra = (raw.shape[1] - 4 - coded.sizes()).cumsum(0).numpy()
-            count = int(((extra <= self._room) & (self._is_code(kept).cumsum() == 0)).sum())
-            raw = torch.cat([raw, self._pixels(kept[:count], torch.device("cpu"))])
-            coded = coded.narrow(count, len(coded))
-            self._tested, self._passed = self._tested - count, self._passed - count
         return ClassContent(self.label, raw, coded, seen, self._tested, self._passed)
 
     def _usual_cost(self) -> float:
@@ -133,11 +122,7 @@ class Selection:
     def _herd_new_raw(self, features: Tensor, rng: np.random.Generator) -> None:
         """Give the raw places that new images won to herded ones; the others stay at random."""
         is_new = self._raw >= self._first_new
-        if "herd" in TRIALS and len(self._members):
-            picks = self._first_new + herd(gather(features, self._members), len(self._members))
-            self._raw[is_new] = picks[: is_new.sum()]
-            self._queue[self._queue >= self._first_new] = picks[is_new.sum() :]
-        elif is_new.any():
+        if is_new.any():
             picks = herd(gather(features, self._members), int(is_new.sum()))
             others = rng.permutation(np.delete(np.arange(len(self._members)), picks))
             self._raw[is_new] = self._first_new + picks

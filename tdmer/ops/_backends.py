@@ -17,6 +17,7 @@ from tdmer.ops._backend import Backend
 from tdmer.ops._layout import ImageShape
 from tdmer.ops._native_backend import NativeBackend, is_native_shape
 from tdmer.ops._self_test import compare_with_twin
+from tdmer.ops._sparse.tables import NATIVE_BYTES
 from tdmer.ops._twin_backend import TwinBackend
 
 TWIN = TwinBackend()
@@ -148,11 +149,14 @@ def _choose_cpu(requested: str) -> Backend | str:
 @functools.cache
 def _native_module() -> ModuleType | str:
     try:
-        return importlib.import_module("tdmer._native")
+        native = importlib.import_module("tdmer._native")
     except ModuleNotFoundError:
         return "the native kernels were not built; install a C++ compiler and reinstall tdmer"
     except ImportError as error:
         return f"the native kernels do not load ({error}); reinstall tdmer"
+    if getattr(native, "sparse_tables_bytes", None) != NATIVE_BYTES:
+        return "the native kernels are out of date; reinstall tdmer"
+    return native
 
 
 @functools.cache

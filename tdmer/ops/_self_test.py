@@ -24,8 +24,9 @@ from tdmer.ops._twin_backend import TwinBackend
 # Tuned shapes without and with a work space and extra shared memory, and a general one.
 _CASES = (((3, 32, 32), 12), ((3, 64, 64), 24), ((2, 37, 21), 5))
 _COUNT, _SWEEPS = 2, 3
-# The twin takes a step for every SparseTucker symbol, so this is two strips of few symbols.
-_SPARSE_SHAPE, _INVERSE_STEP = (2, 33, 13), 2990
+# The twin takes a step for every SparseTucker symbol, so these are small: two strips of few
+# symbols, and two tiles of every diagonal.
+_SPARSE_SHAPE, _NOISE_SHAPE, _INVERSE_STEP = (2, 33, 13), (3, 16, 17), 2990
 _TOLERANCES = {
     "encode": 0.01,
     "quantize": 0,
@@ -68,6 +69,7 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
     coarse = draw(256, (_COUNT, _SPARSE_SHAPE[0], 3, 2)).float()
     smooth = torch.nn.functional.interpolate(coarse, _SPARSE_SHAPE[1:], mode="bilinear")
     yield _run_sparse_ops, (smooth.byte(),)
+    yield _run_sparse_ops, (draw(256, (_COUNT, *_NOISE_SHAPE), dtype=torch.uint8),)
 
 
 def _run_cp_ops(backend: Backend, images: Tensor, factors: Tensor) -> _Results:
@@ -86,7 +88,7 @@ def _run_sparse_ops(backend: Backend, images: Tensor) -> _Results:
     slots = images.new_zeros(_COUNT, sparse.stream_count(shape), sparse.stream_capacity(shape))
     lengths = images.new_zeros(slots.shape[:2], dtype=torch.int32)
     backend.sparse_encode(images, _INVERSE_STEP, slots, lengths)
-    data, sizes = _join_streams(slots, lengths)
+    data, sizes = sparse.join_streams(slots, lengths)
 
     stops = sizes.cumsum(0)
     levels = lengths.new_zeros(_COUNT, *sparse.padded_shape(shape))
@@ -100,15 +102,6 @@ def _run_sparse_ops(backend: Backend, images: Tensor) -> _Results:
         "sparse_decode": torch.cat([out.images.flatten(), exact]),
         "batch": _run_batch(backend, images, torch.cat([ends, data]), decoder, len(ends)),
     }
-
-
-def _join_streams(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes of two streams each, end to end, and their sizes."""
-    codes = []
-    for (first, second), (length, rest) in zip(slots, lengths.tolist(), strict=True):
-        header = [length >> 8 * i & 255 for i in range(sparse.LENGTH_BYTES)]
-        codes.append(torch.cat([slots.new_tensor(header), first[:length], second[:rest]]))
-    return torch.cat(codes), lengths.new_tensor([len(code) for code in codes]).long()
 
 
 def _run_batch(

@@ -69,11 +69,12 @@ def test_the_largest_native_shape_stays_native():
         assert _backends.select_backend(CPU, (4, 1024, 1024), 128) is not _backends.TWIN
 
 
-@pytest.mark.parametrize("op", range(5))
+@pytest.mark.parametrize("op", range(7))
 @pytest.mark.parametrize("name", ["baseline", "emulated"])
 def test_work_space_does_not_grow_with_the_batch(name, op):
     kernels = find_backend(name)._kernels
-    for shape in ((3, 32, 32, 12), (4, 1024, 1024, 128)):
+    cp, sparse = [(3, 32, 32, 12, 0), (4, 1024, 1024, 128, 0)], [(4, 1024, 1024, 0, 2990)]
+    for shape in cp * (op <= 4) + sparse * (op >= 4):  # the batch op takes both
         sizes = [kernels.workspace_bytes(op, shape, count, 64) for count in (10**6, 10**9)]
         assert sizes[0] == sizes[1] <= 2**30
 
@@ -96,7 +97,9 @@ def test_a_gpu_whose_kernels_fail_gets_the_twin_and_the_reason(monkeypatch):
         raise RuntimeError("no kernel image is available")
 
     module = types.SimpleNamespace(
-        has_cuda=True, cuda_kernels=lambda: types.SimpleNamespace(encode=fail, workspace_bytes=fail)
+        has_cuda=True,
+        sparse_tables_bytes=_native.sparse_tables_bytes,
+        cuda_kernels=lambda: types.SimpleNamespace(encode=fail, workspace_bytes=fail),
     )
     monkeypatch.setitem(sys.modules, "tdmer._native", module)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -104,3 +107,8 @@ def test_a_gpu_whose_kernels_fail_gets_the_twin_and_the_reason(monkeypatch):
     monkeypatch.setattr(_backends, "compare_with_twin", lambda b, _: compare_with_twin(b, CPU))
     with pytest.warns(RuntimeWarning, match="no kernel image is available"):
         assert _backends.select_backend(torch.device("cuda:0"), (3, 8, 8), 2) is _backends.TWIN
+
+
+def test_a_module_built_for_other_tables_is_not_used(monkeypatch):
+    monkeypatch.setattr(_native, "sparse_tables_bytes", 64)
+    assert "out of date" in _backends._native_module.__wrapped__()

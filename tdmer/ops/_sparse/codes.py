@@ -14,7 +14,9 @@ def encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
     """The codes end to end, and each one's size as int64."""
     shape = image_shape(images)
     step = max(1, _SLOT_BYTES // (f.stream_count(shape) * f.stream_capacity(shape)))
-    parts = [_join(*_library.sparse_encode(piece, inverse_step)) for piece in images.split(step)]
+    parts = [
+        f.join_streams(*_library.sparse_encode(piece, inverse_step)) for piece in images.split(step)
+    ]
     data, sizes = map(torch.cat, zip(*parts, strict=True))
     return data, sizes
 
@@ -30,14 +32,3 @@ def decode(
             "Restore them from a copy, or compress the images again."
         )
     return images
-
-
-def _join(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """A code is the lengths of all its streams but the last, and then the streams."""
-    shifts = 8 * torch.arange(f.LENGTH_BYTES, device=slots.device)
-    headers = (lengths[:, :-1, None] >> shifts).byte().flatten(1)
-    width = int(lengths.max()) if len(lengths) else 0
-    is_used = torch.arange(width, device=slots.device) < lengths[..., None]
-    padded = torch.cat([headers, slots[..., :width].flatten(1)], dim=1)
-    is_kept = torch.cat([torch.ones_like(headers, dtype=torch.bool), is_used.flatten(1)], dim=1)
-    return padded[is_kept], lengths.sum(1) + headers.shape[1]

@@ -62,6 +62,17 @@ def stream_capacity(shape: ImageShape) -> int:
     return 8 + min(rows, 2) * columns * min(shape[0], GROUP_CHANNELS) * MAX_BLOCK_BYTES
 
 
+def join_streams(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A code is the lengths of all its streams but the last, and then the streams."""
+    shifts = 8 * torch.arange(LENGTH_BYTES, device=slots.device)
+    headers = (lengths[:, :-1, None] >> shifts).byte().flatten(1)
+    width = int(lengths.max()) if len(lengths) else 0
+    is_used = torch.arange(width, device=slots.device) < lengths[..., None]
+    padded = torch.cat([headers, slots[..., :width].flatten(1)], dim=1)
+    is_kept = torch.cat([torch.ones_like(headers, dtype=torch.bool), is_used.flatten(1)], dim=1)
+    return padded[is_kept], lengths.sum(1) + headers.shape[1]
+
+
 def like_streams(shape: ImageShape) -> list[tuple[list[int], list[tuple[slice, slice]]]]:
     """The streams' numbers and regions, grouped by size so that each group is one batch."""
     groups: dict[tuple[int, int], tuple[list[int], list[tuple[slice, slice]]]] = {}

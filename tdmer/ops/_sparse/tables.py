@@ -13,6 +13,7 @@ from torch import Tensor
 from tdmer.ops._sparse import format as f
 
 VERSION = 1  # of model.json, which stored streams depend on
+NATIVE_BYTES = 105_440  # a module built for another size would misread the tables
 TOKEN_DISTRIBUTIONS, EXTENT_DISTRIBUTIONS = 24, 12
 # The weights of a score: four neighbourhoods, and a constant.
 NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
