@@ -9,7 +9,7 @@ from tdmer.experiment._codec_choice import Sample, left_to_auto
 from tdmer.experiment._settings import Settings
 
 QUALITY = 25.0  # a ratio of about 16 on CIFAR-100
-_CHOICES = {"raw_fraction": 0.0, "adaptive_share": 0.0, "decoded_share": 0.5}
+_CHOICES = {"raw_fraction": 0.0, "adaptive_share": 0.0, "decoded_share": 0.5, "herd_coded": True}
 
 
 def choose_automatically(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:

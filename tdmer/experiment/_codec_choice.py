@@ -18,7 +18,7 @@ from tdmer.ops._layout import ImageShape
 Sample = Callable[[], Tensor]
 
 # The paper's. Its error limit is for CP alone: it would turn most images away from a coarse codec.
-_DEFAULTS = {"raw_fraction": 0.2, "adaptive_share": 0.1, "decoded_share": 0.0}
+_DEFAULTS = {"raw_fraction": 0.2, "adaptive_share": 0.1, "decoded_share": 0.0, "herd_coded": False}
 _CP_MAX_ERROR = 0.07
 _MEASURED_IMAGES = 32
 _OPEN_TO_AUTO = ("ratio", "quality", "max_error", *_DEFAULTS)

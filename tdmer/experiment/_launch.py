@@ -82,7 +82,7 @@ def _continuing(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
 
 def _refuse_changes(settings: Settings, now: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:
     """A setting that an earlier release lacked must have its default."""
-    before = {**Settings(decoded_share=0).config(), **earlier}
+    before = {**Settings(decoded_share=0, herd_coded=False).config(), **earlier}
     changes = [
         f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in now.items()

@@ -66,6 +66,7 @@ class Plan:
             codec=codec or self.codec,
             raw_fraction=self.settings.raw_fraction or 0,
             max_error=self.settings.max_error,
+            herd_coded=bool(self.settings.herd_coded),
             seed=self.settings.seed,
             device=self.device,
         )

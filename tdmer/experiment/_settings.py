@@ -112,6 +112,9 @@ class Settings:
         "Largest relative error τ of a coded exemplar; 0.07 for cp, else no limit",
         within=_at_least(0),
     )
+    herd_coded: bool | None = _setting(
+        None, "Memory", "Herd the coded exemplars too, instead of drawing them; off"
+    )
     left_to_auto: list | None = _setting(None, None, "The settings that --codec auto chose")  # noqa: RUF009
 
     learner: str = _setting("icarl", "Training", "Learner", among=LEARNERS)

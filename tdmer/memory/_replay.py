@@ -42,6 +42,7 @@ class ReplayMemory:
         seed: fixes every random choice, together with the number of choices made so far.
         device: where the bytes live, and where images are encoded and batches are made.
         bytes_per_class: instead of `budget_bytes`, a budget that grows with each class.
+        herd_coded: herd the coded exemplars too, instead of drawing them at random.
     """
 
     _kind = "memory"
@@ -56,6 +57,7 @@ class ReplayMemory:
         device: torch.device | str = "cpu",
         *,
         bytes_per_class: int | None = None,
+        herd_coded: bool = False,
     ) -> None:
         if (budget_bytes is None) == (bytes_per_class is None):
             raise ValueError("Pass exactly one of budget_bytes and bytes_per_class.")
@@ -64,6 +66,9 @@ class ReplayMemory:
         self._raw_fraction = check_number(raw_fraction, "raw_fraction", 0.0, 1.0)
         self._max_error = _check_max_error(max_error)
         self._seed = check_integer(seed, "seed", 0, 2**64 - 1)
+        if not isinstance(herd_coded, bool):
+            raise TypeError(f"herd_coded must be True or False, not {herd_coded!r}.")
+        self._herd_coded = herd_coded
         self._counter = 0
         self._reported_shortage = False
         self._arena = Arena(self._budget_for(0), check_codec(codec), as_device(device))
@@ -89,6 +94,10 @@ class ReplayMemory:
     @property
     def max_error(self) -> float | None:
         return self._max_error
+
+    @property
+    def herd_coded(self) -> bool:
+        return self._herd_coded
 
     @property
     def seed(self) -> int:
@@ -131,8 +140,9 @@ class ReplayMemory:
         """Choose exemplars from uint8 (N, C, H, W) `images`, and shrink other classes to fit.
 
         The raw share is herded on the (N, D) `features`, or drawn at random without them; coded
-        exemplars are drawn from the other images. Under a label that is already stored, old and
-        new images are kept with equal probability. If this raises, the memory is unchanged.
+        exemplars are drawn from the other images, or herded too under `herd_coded`. Under a label
+        that is already stored, old and new images are kept with equal probability. If this raises,
+        the memory is unchanged.
         """
         pixels = as_images(images)
         self._add_from(partial(gather, pixels), len(pixels), image_shape(pixels), labels, features)
@@ -168,7 +178,9 @@ class ReplayMemory:
                 row, stored = new_rows[label], self._empty_class(label, shape)
             else:
                 row, stored = arena.rows[label], arena.read(arena.rows[label], shape)
-            selections[row] = Selection(stored, read, positions, feature_rows, quota, rng)
+            selections[row] = Selection(
+                stored, read, positions, feature_rows, quota, rng, self._herd_coded
+            )
         fill_coded(
             list(selections.values()), self.codec, find_boxes, shape, self._max_error, self.device
         )
@@ -282,6 +294,8 @@ class ReplayMemory:
     def _to_record(self) -> Record:
         fields, tensors = pack_exemplars(self._arena)
         settings = {name: getattr(self, f"_{name}") for name in _SETTINGS}
+        if self._herd_coded:
+            settings["herd_coded"] = True
         fields |= {"kind": self._kind, "settings": settings, "counter": self._counter}
         return Record(fields, tensors)
 
@@ -289,7 +303,8 @@ class ReplayMemory:
     def _from_record(cls, record: Record, device: torch.device) -> "ReplayMemory":
         fields, tensors = record
         check_names(fields, ("kind", "image_shape", "sections", "settings", "counter"), "fields")
-        check_names(fields["settings"], _SETTINGS, "settings")
+        optional = ["herd_coded"] if "herd_coded" in fields["settings"] else []
+        check_names(fields["settings"], [*_SETTINGS, *optional], "settings")
         counter = check_integer(fields["counter"], "counter", 0)
         codec, shape, classes = unpack_exemplars(fields, tensors)
         memory = cls(codec=codec, device=device, **fields["settings"])

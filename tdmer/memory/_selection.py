@@ -15,7 +15,7 @@ from torch import Tensor
 from tdmer.codecs import Codec
 from tdmer.codecs._packed import Packed
 from tdmer.memory._arena import ClassContent
-from tdmer.memory._herding import herd
+from tdmer.memory._herding import herd, herding_order
 from tdmer.memory._quota import Quota
 from tdmer.ops._layout import ImageShape
 
@@ -40,6 +40,7 @@ class Selection:
         features: Tensor | None,
         quota: Quota,
         rng: np.random.Generator,
+        herd_coded: bool,
     ) -> None:
         self._stored, self._read, self._members = stored, read, members
         self._first_code = len(stored.raw)
@@ -54,7 +55,11 @@ class Selection:
         order = _random_order(stored, len(members), rng)
         raw_places = np.flatnonzero(~self._is_code(order))[: quota.raw]
         self._raw, self._queue = order[raw_places], np.delete(order, raw_places)
-        if features is not None:
+        self._picks: Iterator[int] | None = None
+        if features is not None and herd_coded:
+            self._picks = herding_order(gather(features, members))
+            self._give_new_places_to_picks(self._raw)
+        elif features is not None:
             self._herd_new_raw(features, rng)
 
     @property
@@ -75,6 +80,7 @@ class Selection:
         pass_rate = (self._passed + 1) / (self._tested + 1)
         count = min(math.ceil(self._room / self._usual_cost() / pass_rate), limit)
         self._round, self._queue = self._queue[:count], self._queue[count:]
+        self._give_new_places_to_picks(self._round)
         return self._pixels(self._round[~self._is_code(self._round)], device)
 
     def finish_round(self, codes: Packed, passed: Tensor) -> None:
@@ -118,6 +124,11 @@ class Selection:
 
     def _is_code(self, candidates: np.ndarray) -> np.ndarray:
         return (self._first_code <= candidates) & (candidates < self._first_new)
+
+    def _give_new_places_to_picks(self, candidates: np.ndarray) -> None:
+        if self._picks is not None:
+            is_new = candidates >= self._first_new
+            candidates[is_new] = self._first_new + np.fromiter(self._picks, np.int64, is_new.sum())
 
     def _herd_new_raw(self, features: Tensor, rng: np.random.Generator) -> None:
         """Give the raw places that new images won to herded ones; the others stay at random."""

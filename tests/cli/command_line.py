@@ -1,21 +1,4 @@
-"""Running `tdmer` inside a test."""
-
-import pytest
-
-from tdmer.cli import main
-
-
-@pytest.fixture(name="cli")
-def cli_fixture(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder, and gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return call
+"""Reading what a command prints."""
 
 
 def rows(output):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tdmer.cli import main
 from tdmer.experiment._presets import PRESETS
 from tdmer.experiment._settings import Settings
 from tdmer.ops._backends import backend_name, backend_report
@@ -17,26 +16,13 @@ ROOT = Path(__file__).resolve().parents[2]
 SHORT = "--preset demo --classes 2 --base 1 --epoch-scale 0.005 --codec raw --device cpu"
 
 
-@pytest.fixture
-def tdmer(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder, and gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return call
-
-
 def read(path):
     return json.loads(Path(path).read_text())
 
 
-def test_run_prints_and_writes_its_results(tdmer):
+def test_run_prints_and_writes_its_results(cli):
     Path("run.toml").write_text("seed = 5\nlambda1 = 2\nbatch_size = 50\nlambda2 = 3")
-    status, output, _ = tdmer(
+    status, output, _ = cli(
         f"run run.toml {SHORT} --lambda2 1 --no-equal-updates --memory 12KiB --out [red]:cat:"
     )
     assert status == 0
@@ -45,7 +31,7 @@ def test_run_prints_and_writes_its_results(tdmer):
     for text in ("Task 2/2", " left", f"{results['softmax']['avg']:.2f}", "12,288 of 12,288"):
         assert text in output
     assert (results["format"], results["backend"]) == (1, backend_name("cpu"))
-    assert results["ridge"] is None
+    assert len(results["ridge"]["curve"]) == 2
     assert results["softmax"]["curve"][0] == 100  # there is only one class to choose
     assert [(task["raw"], task["updates"]) for task in results["tasks"]] == [(4, 4), (4, 5)]
     config = results["config"]
@@ -58,23 +44,23 @@ def test_run_prints_and_writes_its_results(tdmer):
     assert {name: config[name] for name in expected} == expected
 
 
-def test_results_are_replaced_only_on_request(tdmer):
+def test_results_are_replaced_only_on_request(cli):
     path = Path("runs/photos-b1-inc2-icarl-raw-seed1/results.json")
     path.parent.mkdir(parents=True)
     path.write_text("precious")
-    status, _, errors = tdmer(f"run {SHORT}")
+    status, _, errors = cli(f"run {SHORT}")
     assert (status, path.read_text()) == (2, "precious")
     assert "--overwrite" in errors
-    assert tdmer(f"run {SHORT} --overwrite")[0] == 0
+    assert cli(f"run {SHORT} --overwrite")[0] == 0
     written = path.read_bytes()
-    status, output, _ = tdmer(f"run {SHORT}")
+    status, output, _ = cli(f"run {SHORT}")
     assert (status, path.read_bytes()) == (0, written)
     assert f"{read(path)['softmax']['avg']:.2f}" in output
     assert "Task" not in output
 
 
-def test_the_list_gives_each_preset_with_its_published_figures(tdmer):
-    status, output, _ = tdmer("run --list")
+def test_the_list_gives_each_preset_with_its_published_figures(cli):
+    status, output, _ = cli("run --list")
     assert status == 0
     assert all(name in output for name in PRESETS)
     assert "67.22 / 51.98" in output
@@ -97,9 +83,9 @@ def test_the_list_gives_each_preset_with_its_published_figures(tdmer):
         ("demo --seed -1", "seed must be"),
     ],
 )
-def test_a_mistake_is_one_line_and_leaves_nothing_behind(tdmer, line, complaint):
+def test_a_mistake_is_one_line_and_leaves_nothing_behind(cli, line, complaint):
     Path("file").touch()
-    status, output, errors = tdmer(line)
+    status, output, errors = cli(line)
     assert (status, output) == (2, "")
     assert errors.startswith("error: ")
     assert errors.count("\n") == 1
@@ -107,15 +93,15 @@ def test_a_mistake_is_one_line_and_leaves_nothing_behind(tdmer, line, complaint)
     assert list(Path().iterdir()) == [Path("file")]
 
 
-def test_the_demo_compares_at_equal_bytes_and_updates(tdmer, monkeypatch):
+def test_the_demo_compares_at_equal_bytes_and_updates(cli, monkeypatch):
     short = {"classes": 2, "base": 1, "memory": 10, "epoch_scale": 0.005}
     monkeypatch.setitem(PRESETS, "demo", PRESETS["demo"] | short)
-    assert tdmer("demo")[0] == 0
-    status, output, _ = tdmer("demo --seed 2")
+    assert cli("demo")[0] == 0
+    status, output, _ = cli("demo --seed 2")
     assert status == 0
     assert "Replacing the earlier demo" in output
     raw, cp = (read(f"tdmer-demo/{codec}/results.json") for codec in ("raw", "cp"))
-    assert cp["config"] == raw["config"] | {"codec": "cp", "seed": 2}
+    assert cp["config"] == raw["config"] | {"codec": "cp", "rank": 12, "max_error": 0.15, "seed": 2}
     for raw_task, cp_task in zip(raw["tasks"], cp["tasks"], strict=True):
         assert cp_task["bytes"] <= raw_task["bytes"]
         assert cp_task["updates"] == raw_task["updates"]
@@ -125,10 +111,10 @@ def test_the_demo_compares_at_equal_bytes_and_updates(tdmer, monkeypatch):
         assert picture.size == (1320, 840)
 
 
-def test_the_demo_leaves_other_results_alone(tdmer):
+def test_the_demo_leaves_other_results_alone(cli):
     Path("runs/cp").mkdir(parents=True)
     Path("runs/cp/results.json").write_text('{"format": 1, "config": {"dataset": "cifar100"}}')
-    status, _, errors = tdmer("demo --out runs")
+    status, _, errors = cli("demo --out runs")
     assert status == 2
     assert "already exists" in errors
 
@@ -142,19 +128,19 @@ def test_doctor_as_a_module_names_every_backend():
         assert any(state in row and status.detail in row for row in rows)
 
 
-def test_ctrl_c_writes_no_results(tdmer, monkeypatch):
+def test_ctrl_c_writes_no_results(cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("tdmer.experiment._loop.StageTrainer.step", interrupt)
-    assert tdmer(f"run {SHORT} --out stopped")[0] == 130
+    assert cli(f"run {SHORT} --out stopped")[0] == 130
     assert list(Path("stopped").glob("[!.]*")) == []
 
 
-def test_help_prints_in_an_ascii_locale(tdmer, monkeypatch):
+def test_help_prints_in_an_ascii_locale(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
-        assert tdmer("run --help")[0] == 0
+        assert cli("run --help")[0] == 0
     assert b"--raw-fraction" in output.buffer.getvalue()
 
 
@@ -171,7 +157,7 @@ def test_the_manual_lists_every_setting_and_preset():
 @pytest.mark.parametrize(
     ("size", "complaint"), [("900000GiB", "Cannot allocate"), ("9" * 22, "1 PiB")]
 )
-def test_a_memory_too_large_for_the_machine_is_one_line(tdmer, size, complaint):
-    status, _, errors = tdmer(f"run {SHORT} --memory {size}")
+def test_a_memory_too_large_for_the_machine_is_one_line(cli, size, complaint):
+    status, _, errors = cli(f"run {SHORT} --memory {size}")
     assert (status, errors.count("\n")) == (2, 1)
     assert complaint in errors

@@ -7,7 +7,7 @@ import tdmer
 from tdmer.codecs._registry import CODECS
 from tdmer.tools import _compare
 from tdmer.tools._curves import Point, bytes_at_psnr, measure, trace
-from tests.cli.command_line import cli_fixture, rows  # noqa: F401
+from tests.cli.command_line import rows
 from tests.data.pictures import encode, noise, write
 from tests.photos import photo_crops, psnr
 

@@ -10,7 +10,6 @@ from PIL import Image
 
 import tdmer
 from tdmer.tools import _image_set
-from tests.cli.command_line import cli_fixture  # noqa: F401
 from tests.data.pictures import encode, flat, write
 from tests.photos import photo_crops, psnr
 

@@ -9,7 +9,7 @@ from PIL import Image
 import tdmer
 from tdmer.tools._contents import ClassRow
 from tdmer.tools._sheet import pick_images
-from tests.cli.command_line import cli_fixture, rows  # noqa: F401
+from tests.cli.command_line import rows
 from tests.photos import photo_crops
 
 

@@ -85,8 +85,7 @@ def test_an_epoch_depends_on_its_generator_alone(dataset):
             task(dataset.train, workers=workers),
             None,
             RESIZED,
-            codec=CODEC,
-            copies=9,
+            adaptation=Adaptation(CODEC, copies=9),
             policy="cutout",
         )
         for workers in (0, 2)

@@ -19,7 +19,7 @@ def chosen(needed_ratio, **settings):
 def test_a_tight_budget_gets_the_tuned_settings():
     settings = chosen(100)
     assert (settings.codec, settings.quality) == ("sparse-tucker", QUALITY)
-    assert (settings.raw_fraction, settings.decoded_share) == (0, 0.5)
+    assert (settings.raw_fraction, settings.decoded_share, settings.herd_coded) == (0, 0.5, True)
 
 
 def test_bytes_to_spare_raise_the_quality_until_the_images_fit_raw():

@@ -69,7 +69,7 @@ def test_every_process_learns_of_a_difference(ranks):
 
 def test_the_command_prints_and_writes_once(tmp_path):
     flags = "--dataset folder --image-size 8 --increment 3 --backbone resnet8 --epoch-scale 0.005"
-    more = "--rank 2 --memory 24 --device cpu --workers 0 --stream"
+    more = "--codec cp --rank 2 --memory 24 --device cpu --workers 0 --stream"
     paths = ["--data", write_patches(tmp_path / "data"), "--out", tmp_path]
     output = torchrun("tdmer", "run", *flags.split(), *more.split(), *paths)
     assert output.count("Task 2/2") == 1

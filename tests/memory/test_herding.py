@@ -1,7 +1,9 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tdmer
 from tdmer.memory._herding import herd
 from tests.memory.tagged import contents, memory_for, tagged
 
@@ -49,3 +51,16 @@ def test_features_may_be_numpy_or_half_precision():
         memory = memory_for(raw=5, coded=0)
         memory.add(tagged(range(20)), [0] * 20, given_features)
         assert contents(memory)[0][0] == herd_by_definition(features, 5)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_coded_exemplars_can_be_herded_too(tmp_path, noisy):
+    """With `noisy`, every third image fails the error limit, and herding goes on past it."""
+    features = torch.randn(60, 5, generator=torch.Generator().manual_seed(0))
+    fails = (torch.arange(60) % 3 == 0) & noisy
+    memory = memory_for(raw=2, coded=9, herd_coded=True)
+    memory.add(tagged(range(60), fails), [0] * 60, features)
+    order = herd(features, 60).tolist()
+    assert contents(memory)[0] == (order[:2], [x for x in order[2:] if not fails[x]][:9])
+    memory.save(tmp_path / "memory.tdmer")
+    assert tdmer.load(tmp_path / "memory.tdmer").herd_coded
