@@ -104,6 +104,8 @@ def test_the_large_shape_uses_the_shared_memory_that_the_device_has(gpu):
 def test_the_workspace_is_bounded(gpu, shape):
     kernels = _native.Kernels(gpu.table_address)
     with gpu.configured(multiprocessors=132):
-        sizes = {kernels.workspace_bytes(_ENCODE, shape, count, 1) for count in (10**4, 10**10)}
+        sizes = {
+            kernels.workspace_bytes(_ENCODE, (*shape, 0), count, 1) for count in (10**4, 10**10)
+        }
     assert len(sizes) == 1
     assert sizes.pop() <= 512 << 20
