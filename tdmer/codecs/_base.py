@@ -21,6 +21,10 @@ class Dial(NamedTuple):
     highest: int
     step: float = 1
 
+    def values(self) -> list[float]:
+        notches = range(round((self.highest - self.lowest) / self.step) + 1)
+        return [round(self.lowest + notch * self.step, 6) for notch in notches]
+
 
 @dataclass(frozen=True)
 class Codec(ABC):
@@ -66,7 +70,7 @@ class Codec(ABC):
         return codes, errors
 
     def _verify(self, codes: Packed, shape: ImageShape) -> None:  # noqa: B027
-        """Raise ValueError for a code that the batch op would turn into a black image."""
+        """Raise ValueError for a damaged code, which the batch op would not report."""
 
     def _dial(self, shape: ImageShape) -> Dial | None:
         return None

@@ -30,10 +30,11 @@ def at_ratio(codec: C, images: Tensor, ratio: float) -> C:
     dial = codec._dial(shape)
     if dial is None:
         raise ValueError(f"the {codec.name} codec has no rank or quality for a ratio to choose")
-    notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
+    values = dial.values()
+    notches = range(len(values))
 
     def turned(notch: int) -> C:
-        return replace(codec, **{dial.parameter: round(dial.lowest + notch * dial.step, 6)})
+        return replace(codec, **{dial.parameter: values[notch]})
 
     @functools.cache
     def reached(notch: int) -> float:

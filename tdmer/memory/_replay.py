@@ -311,7 +311,7 @@ class ReplayMemory:
         memory._counter = counter
         if shape is not None:
             quota = memory._plan(len(classes), shape)
-            if any((len(c.raw) > quota.raw) or c.coded.nbytes > quota.room for c in classes):
+            if any(len(c.raw) > quota.raw or c.coded.nbytes > quota.room for c in classes):
                 raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
             for content in classes:
                 codec._verify(content.coded, shape)

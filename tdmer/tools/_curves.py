@@ -104,9 +104,7 @@ def _settings(codec: Codec, images: Tensor) -> list[Codec]:
     dial = codec._dial(shape)
     if dial is None:
         return [codec]
-    notches = range(round((dial.highest - dial.lowest) / dial.step) + 1)
-    values = (round(dial.lowest + notch * dial.step, 6) for notch in notches)
-    settings = [replace(codec, **{dial.parameter: value}) for value in values]
+    settings = [replace(codec, **{dial.parameter: value}) for value in dial.values()]
     fitting = bisect_right(settings, math.prod(shape), key=lambda x: x._code_bytes(shape) or 0)
     return settings[: max(fitting, 1)]
 
