@@ -47,12 +47,18 @@ def _print_heading(console: Console, plan: Plan) -> None:
         f"backbone: {settings.backbone}, device: {plan.device}, "
         f"backend: {backend_name(plan.device)}"
     )
+    if settings.validation:
+        console.print(
+            f"Validation: {100 * settings.validation:g}% of the training images are held out and "
+            "scored. The test images are not used."
+        )
     if skipped := plan.inventory.skipped:
         console.print(f"Skipping {len(skipped):,} damaged images")
 
 
 def print_summary(console: Console, results: Results) -> None:
-    table = make_table(["Classifier", "Avg", "Last", "Forgetting"], "Accuracy in percent")
+    title = f"{results.get('scored_on', 'test').capitalize()} accuracy in percent"
+    table = make_table(["Classifier", "Avg", "Last", "Forgetting"], title)
     for name in CLASSIFIERS:
         if (metrics := results.get(name)) is not None:
             figures = (metrics[key] for key in ("avg", "last", "forgetting"))

@@ -19,10 +19,11 @@ class Budget:
 
     @classmethod
     def of(cls, settings: Settings, image_bytes: int) -> "Budget":
-        if settings.memory_per_class is not None:
-            return cls(parse_size(settings.memory_per_class, image_bytes), per_class=True)
-        size = DEFAULT_IMAGES if settings.memory is None else settings.memory
-        return cls(parse_size(size, image_bytes), per_class=False)
+        """Validation shrinks the budget by as much as it shrinks the training images."""
+        sizes = settings.memory_per_class, settings.memory, DEFAULT_IMAGES
+        nbytes = parse_size(next(size for size in sizes if size is not None), image_bytes)
+        kept = 1 - Decimal(str(settings.validation or 0))
+        return cls(int(nbytes * kept), per_class=settings.memory_per_class is not None)
 
     def class_bytes(self, classes: int) -> int:
         """What each class gets once `classes` have been seen."""

@@ -27,7 +27,7 @@ _NOT_INHERITED = (
 # The stored network and memory depend on these.
 _FIXED = (
     *("learner", "backbone", "stem", "pretrained", "image_size", "expansion", "acil_gamma"),
-    *("podnet_nme", "dytox_width", "dytox_heads", "dytox_depth", "patch_size"),
+    *("podnet_nme", "dytox_width", "dytox_heads", "dytox_depth", "patch_size", "validation"),
     *(setting.name for setting in fields(Settings) if setting.metadata["group"] == "Memory"),
 )
 

@@ -12,6 +12,7 @@ from tdmer import ReplayMemory
 from tdmer.codecs._base import Codec
 from tdmer.data._dataset import DataError, DataOptions, Dataset
 from tdmer.data._registry import DATASETS, check_images
+from tdmer.data._validation import with_validation
 from tdmer.experiment._activation_boxes import has_activation_maps
 from tdmer.experiment._arithmetic import best_precision
 from tdmer.experiment._auto import choose_automatically
@@ -291,7 +292,8 @@ def _open_dataset(settings: Settings, options: DataOptions, team: Team) -> Datas
     """The leader goes first, so that one process downloads."""
     opened: list[Dataset] = []
     team.from_leader(lambda: opened.append(DATASETS[settings.dataset](options)))
-    return opened[0] if opened else DATASETS[settings.dataset](options)
+    dataset = opened[0] if opened else DATASETS[settings.dataset](options)
+    return with_validation(dataset, settings.validation) if settings.validation else dataset
 
 
 def _fill_defaults(

@@ -76,6 +76,7 @@ def collect_results(
         "backend": backend_name(plan.device),
         "processes": processes,
         "environment": describe_environment(plan.device),
+        "scored_on": "validation" if plan.settings.validation else "test",
         "seed": plan.settings.seed,
         "class_order": plan.class_order,
         "class_names": [plan.dataset.class_names[index] for index in plan.class_order],

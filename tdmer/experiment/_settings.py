@@ -93,6 +93,12 @@ class Settings:
         "Share of each class kept for testing, if the data has no test images",
         within=(0.001, 0.999),
     )
+    validation: float | None = _setting(
+        None,
+        "Data",
+        "Share of the training images to hold out and score on, instead of the test images",
+        within=(0.001, 0.999),
+    )
     skip_damaged: bool = _setting(False, "Data", "Leave out damaged images instead of stopping")
     stream: bool = _setting(
         False, "Data", "Read images from their files even if they would fit on the device"

@@ -26,6 +26,7 @@ _FORMS = {
     "image_size": "{} px",
     "class_order": "order {}",
     "from_run": "from {}",
+    "validation": "validation share {}",
     "memory_per_class": "memory {} a class",
     "rank": "R={}",
     "raw_fraction": "ε={}",
@@ -40,7 +41,7 @@ _USUAL = {"class_order": 1993, "processes": 1, "lambda1": 1, "lambda2": 1, "epoc
 _FIRST = ("learner", "codec", *OF_A_CODEC)
 _HEADLINE = (
     *("learner", "dataset", "data", "from_run", "classes", "base", "increment", "class_order"),
-    *("backbone", "memory", "memory_per_class", "epoch_scale", "equal_updates"),
+    *("backbone", "memory", "memory_per_class", "epoch_scale", "equal_updates", "validation"),
 )
 _LONGEST_LIST = 24
 

@@ -25,7 +25,7 @@ COMPRESSION = ("codec", *OF_A_CODEC, "lambda2", "nme_raw_only", "equal_updates")
 # What decides the tasks and their test images.
 PROTOCOL = (
     *("dataset", "data", "from_run", "image_size", "classes"),
-    *("base", "increment", "class_order", "holdout"),
+    *("base", "increment", "class_order", "holdout", "validation"),
 )
 
 _NEVER_MATTER = ("seed", "device", "left_to_auto", "skip_damaged", *_FREE_TO_CHANGE)

@@ -16,6 +16,8 @@ _MOST_NAMED = 4
 def make_notes(study: Study) -> list[str]:
     compressed = [group for group in study.groups if group.is_compressed]
     notes = list(_codec_settings(compressed))
+    if validated := [group for group in study.groups if group.settings.get("validation")]:
+        notes.append(f"Held-out training images, not test images, scored {_listed(validated)}.")
     if longer := [
         x for x in compressed if x.baseline and x.updates > _MORE_UPDATES * x.baseline.updates
     ]:
