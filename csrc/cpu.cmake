@@ -1,6 +1,8 @@
 # tdmer_cpu: the same kernels once per instruction set, and the dispatch between them.
 set(cpu_dir ${CMAKE_CURRENT_LIST_DIR}/cpu)
-add_library(tdmer_cpu STATIC ${cpu_dir}/convolution_dispatch.cpp ${cpu_dir}/dispatch.cpp)
+set(common_sources convolution_dispatch.cpp dispatch.cpp residual_chain.cpp)
+list(TRANSFORM common_sources PREPEND ${cpu_dir}/)
+add_library(tdmer_cpu STATIC ${common_sources})
 target_include_directories(tdmer_cpu PUBLIC ${cpu_dir}/..)
 
 set(isa_sources batch.cpp convolution.cpp cp_als.cpp isa.cpp normal_equations.cpp quantize.cpp

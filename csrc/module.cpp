@@ -8,6 +8,7 @@
 
 #include "cpu/convolution.h"
 #include "cpu/dispatch.h"
+#include "cpu/residual_chain.h"
 #include "params.h"
 
 namespace py = pybind11;
@@ -20,6 +21,7 @@ using LaunchFields = std::array<int64_t, 3>;
 using ShapeFields = std::array<int64_t, 5>;
 using ImageFields = std::array<int64_t, 6>;
 using MapFields = std::array<int64_t, 4>;
+using UnitFields = std::array<Address, 8>;
 using RecipeFields = std::array<int64_t, 3>;
 
 template <class T>
@@ -111,22 +113,46 @@ void sparse_decode(const KernelTable& kernels, LaunchFields launch, ShapeFields 
                         launch_of(launch));
 }
 
-int64_t convolution_scratch_bytes(const cpu::ConvolutionKernels& kernels, MapFields shape) {
-  return kernels.scratch_bytes(maps_of(shape));
+cpu::Convolver make_convolver(const cpu::ConvolutionKernels& kernels, MapFields shape, int threads,
+                              Address workspace) {
+  return {kernels, maps_of(shape), threads, at<void>(workspace)};
 }
 
-void convolve(const cpu::ConvolutionKernels& kernels, int threads, MapFields shape,
-              Address workspace, Address maps, Address weights, Address bias, Address out) {
-  cpu::convolve(
-      kernels,
-      {maps_of(shape), at<float>(maps), at<float>(weights), at<float>(bias), at<float>(out)},
-      threads, at<void>(workspace));
+void convolve(const cpu::Convolver& convolver, Address maps, Address weights, Address bias,
+              Address out) {
+  const cpu::Activation plain = {at<float>(maps), nullptr, nullptr, nullptr};
+  convolver.forward({convolver.shape(), plain, at<float>(weights), at<float>(bias), at<float>(out)},
+                    false);
 }
 
-void correlate(const cpu::ConvolutionKernels& kernels, int threads, MapFields shape,
-               Address workspace, Address maps, Address gradient, Address sums) {
-  cpu::correlate(kernels, {maps_of(shape), at<float>(maps), at<float>(gradient), at<float>(sums)},
-                 threads, at<void>(workspace));
+void correlate(const cpu::Convolver& convolver, Address maps, Address gradient, Address out) {
+  convolver.correlate(at<float>(maps), at<float>(gradient), at<float>(out));
+}
+
+std::vector<cpu::Unit> units_of(const std::vector<UnitFields>& fields) {
+  std::vector<cpu::Unit> units;
+  for (const UnitFields& f : fields) {
+    units.push_back({at<float>(f[0]), at<float>(f[1]), at<float>(f[2]), at<float>(f[3]),
+                     at<float>(f[4]), at<float>(f[5]), at<float>(f[6]), at<float>(f[7])});
+  }
+  return units;
+}
+
+void chain_forward(const cpu::Convolver& convolver, const std::vector<UnitFields>& units,
+                   Address shortcut, bool training, double momentum, double epsilon) {
+  cpu::chain_forward(convolver, units_of(units), at<float>(shortcut),
+                     {training, momentum, epsilon});
+}
+
+void chain_backward(const cpu::Convolver& convolver, const std::vector<UnitFields>& units,
+                    const std::vector<std::array<Address, 3>>& gradients, Address out_gradient,
+                    Address outer, Address inner) {
+  std::vector<cpu::UnitGradients> targets;
+  for (const auto& f : gradients) {
+    targets.push_back({at<float>(f[0]), at<float>(f[1]), at<float>(f[2])});
+  }
+  cpu::chain_backward(convolver, units_of(units), targets, at<float>(out_gradient),
+                      at<float>(outer), at<float>(inner));
 }
 
 }  // namespace
@@ -147,9 +173,13 @@ PYBIND11_MODULE(_native, module) {
       .def("sparse_encode", sparse_encode, without_gil)
       .def("sparse_decode", sparse_decode, without_gil);
   py::class_<cpu::ConvolutionKernels>(module, "ConvolutionKernels")
-      .def("scratch_bytes", convolution_scratch_bytes)
+      .def("workspace_bytes", cpu::Convolver::workspace_bytes);
+  py::class_<cpu::Convolver>(module, "Convolver")
+      .def(py::init(&make_convolver), py::keep_alive<1, 2>())
       .def("convolve", convolve, without_gil)
-      .def("correlate", correlate, without_gil);
+      .def("correlate", correlate, without_gil)
+      .def("chain_forward", chain_forward, without_gil)
+      .def("chain_backward", chain_backward, without_gil);
   module.def("convolution_kernels", cpu::convolution_kernels, py::return_value_policy::copy);
   module.def("cpu_kernels", cpu::kernels, py::return_value_policy::copy);
 #ifdef TDMER_WITH_CUDA

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from tdmer.experiment._fused_resnet import fused_resnets
 from tdmer.ops import _convolution
 
 
@@ -21,10 +22,15 @@ def best_precision(device: torch.device) -> str:
     return "bf16" if has_bf16 else "fp32"
 
 
-def forward_in(precision: str, network: Callable[[Tensor], Any], images: Tensor) -> Any:
-    """The outputs are never bf16, so that no loss is."""
+def forward_in(
+    precision: str, network: Callable[[Tensor], Any], images: Tensor, may_fuse: bool = True
+) -> Any:
+    """The outputs are never bf16, so that no loss is. Fused layers call none of torch's."""
     if precision != "bf16":
-        with _WinogradConvolutions() if images.device.type == "cpu" else nullcontext():
+        if images.device.type != "cpu":
+            return network(images)
+        is_fused = may_fuse and not torch.compiler.is_compiling()
+        with _WinogradConvolutions(), fused_resnets() if is_fused else nullcontext():
             return network(images)
     with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
         outputs = network(images)

@@ -136,7 +136,7 @@ class _Objective(nn.Module):
             return torch.stack([0 * parameter.sum() for parameter in self.trained]).sum()
         needs_own = self._sync_bn or len(batch.labels) == 1
         with OwnBatchNorm(self._sync_bn) if needs_own else nullcontext():
-            outputs = forward_in(self._precision, self._stage.network, batch.images)
+            outputs = forward_in(self._precision, self._stage.network, batch.images, not needs_own)
         losses = self._stage.loss(outputs, batch)
         if losses.shape != batch.kinds.shape:
             raise SettingsError(

@@ -1,11 +1,20 @@
 """The CIFAR ResNets of He et al. (2016), of depth 6n + 2."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.models._staged import StagedBackbone, convolution, projection
 
 STAGE_WIDTHS = (16, 32, 64)
+
+# While it is set, this is offered each forward pass, and declines one by returning None.
+faster_forward: ContextVar[Callable[["CifarResNet", Tensor], Tensor | None] | None] = ContextVar(
+    "faster_forward", default=None
+)
 
 
 class PaddedShortcut(nn.Module):
@@ -65,3 +74,8 @@ class CifarResNet(StagedBackbone):
         if not last_relu:
             blocks[-1].activation = nn.Identity()
         super().__init__(stem, stages, width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        offer = None if torch.compiler.is_compiling() else faster_forward.get()
+        features = None if offer is None else offer(self, images)
+        return super().forward(images) if features is None else features

@@ -13,9 +13,6 @@ from tdmer.ops._library import _register
 
 CHANNELS = (16, 32, 64, 128)  # with more, the transformed weights outgrow the cache
 
-# 24·G: three taps to the points 0, 1, -1, 2, -2 and infinity.
-_TAPS_TO_POINTS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
-
 
 def takes(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
@@ -27,7 +24,7 @@ def takes(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.conv2d with a padding of 1, for tensors that it `takes`. The result is channels-last."""
-    return _Convolution.apply(_channels_last(maps), weight, bias)
+    return _Convolution.apply(channels_last(maps), weight, bias)
 
 
 class _Convolution(torch.autograd.Function):
@@ -40,7 +37,7 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         maps, weight = ctx.saved_tensors
         of_maps, of_weight, of_bias = ctx.needs_input_grad
-        gradient = _channels_last(gradient)
+        gradient = channels_last(gradient)
         transposed, correlate = _convolve, _correlate
         if torch.is_grad_enabled():  # a second derivative is wanted, which only torch has
             transposed, correlate = _twin_convolve, _twin_correlate
@@ -82,31 +79,26 @@ def _run_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = _allocate_convolve(maps, weight, bias)
     if backend_name("cpu") not in CPU_LEVELS:
         return out.copy_(_twin_convolve(maps, weight, bias))
-    points = _weight_transform() @ weight.permute(2, 3, 1, 0).reshape(9, -1)
     bias = None if bias is None else bias.contiguous()
-    _launch("convolve", torch.get_num_threads(), _channels_last(maps), points, bias, out)
+    maps, weight = channels_last(maps), channels_last(weight)
+    launch("convolve", maps, *addresses(maps, weight, bias, out))
     return out
 
 
 def _allocate_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
     if not (_are_maps(maps) and _is_float32(gradient, maps.shape)):
         raise ValueError(f"Expected like float32 maps on the CPU, of {CHANNELS} channels.")
-    return _channels_last(maps.new_empty(maps.shape[1], maps.shape[1], 3, 3))
+    return channels_last(maps.new_empty(maps.shape[1], maps.shape[1], 3, 3))
 
 
 @torch.autocast("cpu", enabled=False)
 def _run_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
-    out, channels, threads = (
-        _allocate_correlate(maps, gradient),
-        maps.shape[1],
-        torch.get_num_threads(),
-    )
+    out = _allocate_correlate(maps, gradient)
     if backend_name("cpu") not in CPU_LEVELS:
         return out.copy_(_twin_correlate(maps, gradient))
-    sums = maps.new_empty(threads, 36, channels * channels)
-    _launch("correlate", threads, _channels_last(maps), _channels_last(gradient), sums)
-    taps = _weight_transform().T @ sums.sum(0)
-    return out.copy_(taps.view(3, 3, channels, channels).permute(3, 2, 0, 1))
+    maps, gradient = channels_last(maps), channels_last(gradient)
+    launch("correlate", maps, *addresses(maps, gradient, out))
+    return out
 
 
 _convolve = _register(
@@ -119,25 +111,25 @@ _correlate = _register(
 )
 
 
-def _launch(name: str, threads: int, maps: Tensor, *tensors: Tensor | None) -> None:
-    kernels, (count, channels, height, width) = _kernels(backend_name("cpu")), maps.shape
-    shape = count, height, width, channels
-    workspace = maps.new_empty(threads * kernels.scratch_bytes(shape), dtype=torch.uint8)
-    addresses = (0 if x is None else x.data_ptr() for x in (workspace, maps, *tensors))
-    getattr(kernels, name)(threads, shape, *addresses)
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if x is None else x.data_ptr() for x in tensors]
 
 
-def _channels_last(maps: Tensor) -> Tensor:
+def launch(name: str, maps: Tensor, *arguments: Any) -> None:
+    """Calls a method of the native Convolver for maps of this shape."""
+    kernels, threads = _kernels(backend_name("cpu")), torch.get_num_threads()
+    count, channels, height, width = maps.shape
+    workspace = maps.new_empty(kernels.workspace_bytes(channels, threads), dtype=torch.uint8)
+    convolver = _native_module().Convolver(  # type: ignore[union-attr]
+        kernels, (count, height, width, channels), threads, workspace.data_ptr()
+    )
+    getattr(convolver, name)(*arguments)
+
+
+def channels_last(maps: Tensor) -> Tensor:
     return maps.contiguous(memory_format=torch.channels_last)
 
 
 @functools.cache
 def _kernels(level: str) -> Any:
     return _native_module().convolution_kernels(level)  # type: ignore[union-attr]
-
-
-@functools.cache
-def _weight_transform() -> Tensor:
-    """(36, 9): G on both axes."""
-    taps = torch.tensor(_TAPS_TO_POINTS, dtype=torch.float64, device="cpu") / 24
-    return torch.kron(taps, taps).float()

@@ -10,7 +10,7 @@ add_executable(driver $<TARGET_OBJECTS:driver_main>)
 target_link_libraries(driver PRIVATE tdmer_cpu)
 
 # Sixteen lanes in the baseline's place, and std::thread in OpenMP's.
-add_library(portable STATIC ${cpu_dir}/convolution_dispatch.cpp ${cpu_dir}/dispatch.cpp ${isa_sources})
+add_library(portable STATIC ${common_sources} ${isa_sources})
 target_include_directories(portable PUBLIC ${cpu_dir}/..)
 target_compile_definitions(portable PRIVATE TDMER_ISA=baseline TDMER_PORTABLE_LANES=16)
 target_compile_options(portable PRIVATE -Wno-psabi)
