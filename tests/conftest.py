@@ -52,6 +52,14 @@ def find_backend(name):
     return found
 
 
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Sends every op to one backend. Tests put their tensors on `backend.device`."""

@@ -10,15 +10,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tdmer.experiment._fused_resnet import fused_resnets
+from tdmer.models._registry import is_cifar_resnet
 from tdmer.ops import _convolution
+from tdmer.ops._backends import CPU_LEVELS, backend_name
 
 
-def best_precision(device: torch.device) -> str:
-    """bf16 where the hardware multiplies in it."""
+def best_precision(device: torch.device, backbone: str) -> str:
+    """bf16 where the hardware multiplies in it, unless the CPU's fused float32 kernel is faster."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+        is_fused = is_cifar_resnet(backbone) and backend_name(device) in CPU_LEVELS
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() and not is_fused
     return "bf16" if has_bf16 else "fp32"
 
 

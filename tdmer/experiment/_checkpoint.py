@@ -35,6 +35,7 @@ class Position:
     epochs: int  # finished in that stage
     updates: int
     seconds: float
+    multiply_adds: int | None = None
 
 
 @dataclass(frozen=True)

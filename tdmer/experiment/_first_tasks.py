@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from tdmer.data._images import ResidentImages, TaskImages
 from tdmer.experiment._environment import source_commit
 from tdmer.experiment._paths import user_path
 from tdmer.experiment._plan import Plan
+from tdmer.experiment._work import Effort
 from tdmer.learners._base import Learner, Stage, first_task_loss
 from tdmer.models._classifier import Classifier
 from tdmer.models._expanding import ExpandingClassifier
@@ -36,22 +38,22 @@ class FirstTasks:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def train_once(self, key: str, learner: Learner, train: Callable[[], int]) -> int:
-        """Leaves `learner` as `train` does, and returns its updates. It may wait for a run."""
+    def train_once(self, key: str, learner: Learner, train: Callable[[], Effort]) -> Effort:
+        """Leaves `learner` as `train` does, and returns what it does. It may wait for a run."""
         self._folder.mkdir(parents=True, exist_ok=True)
         path, state = self._folder / f"{key}.safetensors", list(learner.state_dict().values())
         with FileLock(path.with_suffix(".lock")):
             with suppress(FileNotFoundError, ValueError), open_record(path) as record:
                 for number, tensor in enumerate(state):
                     tensor.copy_(record.tensors[str(number)])
-                return record.fields["updates"]
-            updates = train()
+                return Effort(**record.fields["effort"])
+            effort = train()
             tensors = {
                 str(number): tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 for number, tensor in enumerate(learner.state_dict().values())
             }
-            write_record(path, Record({"kind": "first-task", "updates": updates}, tensors))
-        return updates
+            write_record(path, Record({"kind": "first-task", "effort": asdict(effort)}, tensors))
+        return effort
 
 
 def first_task_key(
@@ -93,6 +95,7 @@ def first_task_key(
         stage.name,
         stage.schedule,
         stage.repeats,
+        stage.rate_changes,
         coding,
         length,
     )

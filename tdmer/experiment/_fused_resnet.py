@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tdmer.experiment._work import note_convolutions
 from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
 from tdmer.ops import _residual_chain
 from tdmer.ops._backends import CPU_LEVELS, backend_name
@@ -14,6 +16,8 @@ from tdmer.ops._convolution import CHANNELS
 from tdmer.ops._residual_chain import Unit
 
 Layer = tuple[Any, Any]  # a convolution and its BatchNorm, which folding turns into an Identity
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 @contextmanager
@@ -26,8 +30,9 @@ def fused_resnets() -> Iterator[None]:
 
 
 def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
-    is_plain = type(images) is Tensor and images.is_cpu and images.dtype == torch.float32
-    if not is_plain or torch.is_autocast_enabled("cpu") or backend_name("cpu") not in CPU_LEVELS:
+    if not _is_plain(images) or torch.is_autocast_enabled("cpu"):
+        return None
+    if backend_name("cpu") not in CPU_LEVELS:
         return None
     with torch._C.DisableTorchFunction():  # a mode would be called for every attribute of a tensor
         chains = _chains(network)
@@ -37,17 +42,20 @@ def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
         for entry, layers in chains:
             shortcut = None if entry is None else entry.shortcut(maps)
             maps = _run(layers[0][0](maps), shortcut, layers)
+            note_convolutions(len(layers) - 1, maps)
         return network.pool(maps)
 
 
 def _chains(network: Any) -> list[tuple[Any, list[Layer]]] | None:
     """The layers of each width, with the block that enters it. None for any other wiring."""
-    stem = list(network.stem.children())
-    if type(network.stem) is not nn.Sequential or len(stem) != 3 or type(stem[2]) is not nn.ReLU:
+    stem, stages = network.stem, network.stages
+    if not type(stem) is type(stages) is nn.Sequential:
+        return None
+    if len(stem) != 3 or type(stem[2]) is not nn.ReLU:
         return None
     chains: list[tuple[Any, list[Layer]]] = [(None, [(stem[0], stem[1])])]
-    for stage in network.stages.children():
-        if not type(network.stages) is type(stage) is nn.Sequential:
+    for stage in stages:
+        if type(stage) is not nn.Sequential:
             return None
         for block in stage:
             if type(block) is not Block or type(block.activation) is not nn.ReLU:
@@ -59,28 +67,36 @@ def _chains(network: Any) -> list[tuple[Any, list[Layer]]] | None:
 
 
 def _can_run(network: nn.Module, chains: list[tuple[Any, list[Layer]]], images: Tensor) -> bool:
-    if images.dim() != 4 or len(images) < 2 or any(map(_is_watched, network.modules())):
+    if images.dim() != 4 or len(images) < 2 or _is_all_watched():
         return False
-    if not all(_is_chain(layers) for _, layers in chains):
+    if any(map(_is_watched, network.modules())) or not all(_is_chain(x) for _, x in chains):
         return False
-    tensors = [*network.parameters(), images]
-    if not all(type(x) in (nn.Parameter, Tensor) and x.dtype == images.dtype for x in tensors):
+    weighted = [x for _, layers in chains for x in chain(*layers) if type(x) is not nn.Identity]
+    tensors = [images, *(x for m in weighted for x in (m.weight, m.bias) if x is not None)]
+    if not all(map(_is_plain, tensors)):
         return False
     all_train = all(_is_training(layers[0][1]) for _, layers in chains)
     return all_train or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _is_all_watched() -> bool:
+    hooks = torch.nn.modules.module
+    return any(getattr(hooks, f"_global{name}") for name in _HOOKS)
+
+
 def _is_watched(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks
-    return any(
-        (*hooks, module._backward_hooks, module._backward_pre_hooks, "forward" in vars(module))
-    )
+    fields = vars(module)
+    return "forward" in fields or any(fields[name] for name in _HOOKS)
 
 
 def _is_chain(layers: list[Layer]) -> bool:
     if any(type(conv) is not nn.Conv2d for conv, _ in layers):
         return False
-    width, first_norm = layers[0][0].out_channels, layers[0][1]
+    width, first_norm = len(layers[0][0].weight), layers[0][1]
     is_folded = type(first_norm) is nn.Identity
     usual = (width, width, 3, 3), (1, 1), (1, 1), (1, 1), "zeros"
     return (
@@ -104,7 +120,7 @@ def _is_like(norm: Any, first: Any, width: int) -> bool:
         and norm.momentum is not None
         and norm.track_running_stats
         and all(
-            x is not None and x.shape == (width,) and x.dtype == torch.float32 and x.is_contiguous()
+            x is not None and x.shape == (width,) and _is_plain(x) and x.is_contiguous()
             for x in (norm.weight, norm.bias, norm.running_mean, norm.running_var)
         )
     )
@@ -117,7 +133,7 @@ def _is_training(norm: nn.Module) -> bool:
 def _run(maps: Tensor, shortcut: Tensor | None, layers: list[Layer]) -> Tensor:
     """`maps` come from the first layer's convolution, which has added its own bias."""
     if shortcut is not None:
-        shortcut = shortcut.expand_as(maps)
+        shortcut = shortcut.to(maps).expand_as(maps)
     norm = layers[0][1]
     if type(norm) is nn.Identity:
         units = [Unit(conv.weight, None, conv.bias, None, None) for conv, _ in layers]

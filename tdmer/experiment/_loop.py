@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._team import Team
+from tdmer.experiment._work import metered
 from tdmer.learners._base import Stage, Task
 
 
@@ -45,8 +47,8 @@ class StageTrainer:
         self.optimizer = self._schedule.optimizer(self._parameters)
 
         weights = torch.tensor([1.0, settings.lambda1, settings.lambda2], device=device)
-        sync_bn = settings.sync_bn and team.size > 1
-        objective = _Objective(stage, self._parameters, weights, sync_bn, settings.precision)
+        self._objective = partial(_Objective, stage, self._parameters, weights, settings.precision)
+        objective = self._objective(sync_bn=settings.sync_bn and team.size > 1)
         if settings.compile:
             torch.compiler.reset()  # or the earlier stages would use up its limit of variants
             objective.compile(dynamic=False)
@@ -63,16 +65,16 @@ class StageTrainer:
         assert size is not None
         monitor.epoch_started(task, stage, epoch, self.epochs)
         stage.network.train()
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._schedule.learning_rate(epoch)
 
         place = (self._settings.seed, task.index, stage.name, epoch)
         generator = torch.Generator().manual_seed(derive_seed(*place, "batches"))
         totals = [min(size, length - start) for start in range(0, length, size)]
-        loss_sum = torch.zeros((), device=self._device)
+        loss_sum, part = torch.zeros((), device=self._device), -1
         with seeded(derive_seed(*place, "layers", team.rank), self._device):
             batches = pool.epoch(length, size, generator, team.shard, stage.repeats)
-            for batch, total in zip(batches, totals, strict=True):
+            for number, (batch, total) in enumerate(zip(batches, totals, strict=True)):
+                if part != (part := number * stage.rate_changes // len(totals)):
+                    self._set_rate(epoch, part)
                 loss_sum.add_(self.step(batch, total), alpha=total / team.size)
                 monitor.step_finished(total)
         self.optimizer.zero_grad()
@@ -89,6 +91,28 @@ class StageTrainer:
             raise DivergenceError(f"{fault} in task {task.index + 1}, epoch {epoch + 1}")
         monitor.epoch_finished(mean_loss)
         return len(totals)
+
+    def _set_rate(self, epoch: int, part: int) -> None:
+        place: Any = epoch + part / self._stage.rate_changes if part else epoch
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._schedule.learning_rate(place)
+
+    def image_cost(self, learner: nn.Module, pool: Pool, length: int) -> float:
+        """The multiply-adds for each image, from a step that is then undone."""
+        size = math.ceil(min(self._settings.batch_size or length, length) / self._team.size)
+        state, trained = deepcopy(learner.state_dict()), [x.data.clone() for x in self._parameters]
+        self._stage.network.train()
+        optimizer, mix = self._schedule.optimizer(self._parameters), self._stage.mix
+        batches = list(pool.epoch(size, size, torch.Generator().manual_seed(0)))
+        with seeded(0, self._device), metered() as meter:
+            for batch in batches:
+                mixed: Any = batch if mix is None else mix(batch)
+                _update(self._objective(), optimizer, mixed)
+        optimizer.zero_grad()
+        learner.load_state_dict(state)
+        for parameter, before in zip(self._parameters, trained, strict=True):
+            parameter.data.copy_(before)  # it may belong to the stage alone
+        return meter.multiply_adds / max(size, 1)
 
     def step(self, batch: Batch, total: int) -> Tensor:
         """One update on the mean loss of `total` images; `batch` is this process's part."""
@@ -123,8 +147,8 @@ class _Objective(nn.Module):
         stage: Stage,
         parameters: list[nn.Parameter],
         kind_weights: Tensor,
-        sync_bn: bool,
         precision: str,
+        sync_bn: bool = False,
     ) -> None:
         super().__init__()
         self.trained = nn.ParameterList(parameters)

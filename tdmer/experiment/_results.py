@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tdmer.codecs import Codec
 from tdmer.experiment._environment import describe_environment
 from tdmer.experiment._evaluation import Accuracy
+from tdmer.experiment._work import RESNET32_IMAGE
 from tdmer.ops._backends import backend_name
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class TaskResult:
     updates: int
     seconds: float
     accuracy: dict[str, Accuracy]  # by classifier
+    multiply_adds: int | None = None  # None if the release that learnt the task did not count
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TaskResult":
@@ -44,14 +46,17 @@ class TaskResult:
         return replace(self, accuracy=accuracy)
 
 
-def summarise(history: Sequence[Accuracy]) -> dict[str, object]:
-    """One classifier's metrics, from its accuracy after each task."""
+def summarise(history: Sequence[Accuracy], inherited: int = 0) -> dict[str, object]:
+    """One classifier's metrics, from its accuracy after each task.
+
+    The first `inherited` were scored on another run's test images, so forgetting leaves them out.
+    """
     curve = [accuracy.overall for accuracy in history]
     matrix = [accuracy.by_task for accuracy in history]
     drops = [
-        max(row[task] or 0 for row in matrix[task:]) - final
+        max(row[task] or 0 for row in matrix[max(task, inherited) :]) - final
         for task, final in enumerate(matrix[-1][:-1])
-        if final is not None
+        if final is not None and inherited < len(matrix) - 1
     ]
     return {
         "avg": fmean(curve),
@@ -64,6 +69,13 @@ def summarise(history: Sequence[Accuracy]) -> dict[str, object]:
         "matrix": matrix,
         "confusion": history[-1].confusion,
     }
+
+
+def _arithmetic(tasks: Sequence[TaskResult]) -> dict[str, int] | None:
+    if any(task.multiply_adds is None for task in tasks):
+        return None
+    total = sum(task.multiply_adds or 0 for task in tasks)
+    return {"multiply_adds": total, "resnet32_images": round(total / RESNET32_IMAGE)}
 
 
 def collect_results(
@@ -81,10 +93,12 @@ def collect_results(
         "class_order": plan.class_order,
         "class_names": [plan.dataset.class_names[index] for index in plan.class_order],
         "skipped_images": len(plan.inventory.skipped),
+        "arithmetic": _arithmetic(tasks),
     }
     for name in dict.fromkeys([*CLASSIFIERS, *tasks[-1].accuracy]):
         scored = all(name in task.accuracy for task in tasks)
-        results[name] = summarise([task.accuracy[name] for task in tasks]) if scored else None
+        history = [task.accuracy[name] for task in tasks] if scored else None
+        results[name] = history and summarise(history, len(plan.lineage.inherited))
     results["tasks"] = [asdict(replace(task, accuracy={})) for task in tasks]
     for task in results["tasks"]:
         del task["accuracy"]

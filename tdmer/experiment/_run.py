@@ -1,8 +1,9 @@
 """A run: the tasks in turn, each trained, added to the memory and scored."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
@@ -27,6 +28,7 @@ from tdmer.experiment._results import Results, TaskResult, collect_results
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._tasks import as_learner_sees, stages_in_order
 from tdmer.experiment._team import Team
+from tdmer.experiment._work import Effort, metered
 from tdmer.learners._base import Stage, Task
 from tdmer.models._classifier import frozen_parts_folded
 
@@ -49,7 +51,7 @@ class Run:
         self._save, self._first_tasks = save, first_tasks
         self._tests: list[TaskImages] = []
         self._resume_at: tuple[Position, Record] | None = None  # with the optimiser's state
-        self._updates = 0  # of the current task
+        self._effort = Effort()  # of the current task
         self._task_started = self._saved_at = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -71,7 +73,7 @@ class Run:
 
     def learn_next_task(self) -> None:
         position = self._resume_at[0] if self._resume_at else None
-        self._updates = position.updates if position else 0
+        self._effort = Effort(position.updates, position.multiply_adds) if position else Effort()
         self._task_started = time.monotonic() - (position.seconds if position else 0)
         task = self._current_task()
         if position is None:
@@ -98,7 +100,7 @@ class Run:
         grow(self.learner, task, self.plan.settings.seed, self.plan.device)
 
     def _learn_from_new_images(self, task: Task, is_resumed: bool) -> None:
-        plan, team = self.plan, self.team
+        plan = self.plan
         has_old = self.learner.keeps_all_data or task.revisited
         labels = range(task.seen_classes) if has_old else task.labels
         new = self._open(plan.dataset.train, labels, labels)
@@ -107,10 +109,12 @@ class Run:
         if stages := self._remaining_stages(task, "mixed"):
             self._train_mixed(task, stages, new, may_share=task.index == 0 and not is_resumed)
         self._call_hook(self.learner.finish, task, new)
-        if self.memory is None:
-            return
+        if self.memory is not None:
+            with self._counting():
+                self._add_exemplars(task, new)
 
-        transform = plan.dataset.test_transform
+    def _add_exemplars(self, task: Task, new: TaskImages) -> None:
+        plan, team, transform = self.plan, self.team, self.plan.dataset.test_transform
         batches = normalised(new, transform, team.shard)
         features = team.gather(features_of(self.learner, batches))
 
@@ -133,16 +137,16 @@ class Run:
         adaptation = self._adaptation(task, new)
         pool = self._pool(new, adaptation)
 
-        def train() -> int:
+        def train() -> Effort:
             self._train(task, stages, pool)
-            return self._updates
+            return self._effort
 
         if self._first_tasks is None or not may_share or len(stages) > 1:
             train()
             return
         length = self._epoch_length(task, stages[0], pool)
         key = first_task_key(self.plan, self.learner, stages[0], new, adaptation, length)
-        self._updates = self._first_tasks.train_once(key, self.learner, train)
+        self._effort = self._first_tasks.train_once(key, self.learner, train)
         self.monitor.work_planned(self._remaining_images(skipped_stages=1))
 
     def _call_hook(self, hook: Callable[..., None], task: Task, new: TaskImages) -> None:
@@ -150,9 +154,15 @@ class Run:
         images = partial(normalised, new, plan.dataset.test_transform, Shard())
         seed = derive_seed(plan.settings.seed, task.index, hook.__name__)
         self.learner.eval()
-        with torch.no_grad(), seeded(seed, plan.device):
+        with torch.no_grad(), seeded(seed, plan.device), self._counting():
             self.team.from_leader(lambda: hook(as_learner_sees(task, plan.tasks), images))
         self.team.copy_from_leader(self.learner)
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        with metered() as meter:
+            yield
+        self._effort.count(int(self.team.sum(torch.tensor(meter.multiply_adds))))
 
     def _adopt_memory(self, record: Record | None) -> None:
         if record is not None:
@@ -215,10 +225,13 @@ class Run:
             restore_optimizer(trainer.optimizer, state)
             first_epoch = position.epochs
         length = self._epoch_length(task, stage, pool)
+        epoch_cost = length * trainer.image_cost(self.learner, pool, length)
         for epoch in range(first_epoch, trainer.epochs):
-            self._updates += trainer.train_epoch(epoch, pool, length, self.monitor)
+            self._effort.updates += trainer.train_epoch(epoch, pool, length, self.monitor)
+            self._effort.count(epoch_cost)
             if self.team.from_leader(self._is_save_due):
-                position = Position(stage.name, epoch + 1, self._updates, self._task_seconds())
+                spent = asdict(self._effort)
+                position = Position(stage.name, epoch + 1, seconds=self._task_seconds(), **spent)
                 self._write_checkpoint(position, trainer.optimizer)
         self.team.copy_from_leader(self.learner)  # for its BatchNorm statistics
 
@@ -233,7 +246,9 @@ class Run:
         for untested in seen[len(self._tests) :]:
             self._tests.append(self._open(plan.dataset.test, untested.labels, all_labels))
         transform, raw_only = plan.dataset.test_transform, plan.settings.nme_raw_only
-        accuracy = evaluate(self.learner, memory, self._tests, seen, transform, self.team, raw_only)
+        with self._counting():
+            tests, team = self._tests, self.team
+            accuracy = evaluate(self.learner, memory, tests, seen, transform, team, raw_only)
         return TaskResult(
             classes=task.seen_classes,
             raw=sum(raw for raw, _ in task.exemplars.values()),
@@ -242,9 +257,9 @@ class Run:
             budget_bytes=0 if memory is None else memory.budget_bytes,
             statistics_bytes=self.learner.statistics_bytes(),
             parameters=self.learner.parameter_count(),
-            updates=self._updates,
             seconds=self._task_seconds(),
             accuracy=accuracy,
+            **asdict(self._effort),
         )
 
     def _task_seconds(self) -> float:

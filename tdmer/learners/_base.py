@@ -90,6 +90,7 @@ class Stage:
     pool: Literal["mixed", "memory"] = "mixed"
     mix: Callable[[Batch], Batch] | None = None  # may draw from torch's global generators
     repeats: int = 1  # each drawn image appears this often in a row, with its own augmentation
+    rate_changes: int = 1  # in each epoch; above 1, the schedule is asked about fractions of one
 
 
 def first_task_loss(outputs: Outputs, batch: Batch) -> Tensor:

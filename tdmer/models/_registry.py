@@ -28,9 +28,7 @@ def find_backbone(
         model = name.removeprefix(TIMM_PREFIX)
         check_timm_model(model, image_shape, pretrained)
         return partial(TimmBackbone, model, image_shape, pretrained)
-    match = re.fullmatch(r"resnet([0-9]{1,4})", name)
-    depth = int(match[1]) if match else 0
-    if depth != 18 and (depth < 8 or depth % 6 != 2):
+    if _depth(name) != 18 and not is_cifar_resnet(name):
         raise ValueError(
             f"unknown backbone {name!r}; use a CIFAR ResNet of depth 6n + 2, such as resnet32, "
             "or resnet18, or timm/NAME for a model of the timm library"
@@ -39,8 +37,17 @@ def find_backbone(
         raise ValueError(
             f"{name} has no pretrained weights; use a timm model, such as timm/resnet18.a1_in1k"
         )
-    if depth == 18:
+    if _depth(name) == 18:
         from tdmer.models._resnet18 import ResNet18  # torchvision is slow to import
 
         return partial(ResNet18, stem, image_shape[0])
-    return partial(CifarResNet, depth // 6, image_shape[0])
+    return partial(CifarResNet, _depth(name) // 6, image_shape[0])
+
+
+def is_cifar_resnet(name: str) -> bool:
+    return _depth(name) >= 8 and _depth(name) % 6 == 2
+
+
+def _depth(name: str) -> int:
+    match = re.fullmatch(r"resnet([0-9]{1,4})", name)
+    return int(match[1]) if match else 0

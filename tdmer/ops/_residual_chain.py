@@ -95,7 +95,8 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        count, (statistics, shortcut, *saved) = ctx.count, ctx.saved_tensors
+        # A hook that stores these, such as `save_on_cpu`, may change their layout.
+        count, (statistics, shortcut, *saved) = ctx.count, map(_dense, ctx.saved_tensors)
         all_maps, kept, learnt = saved[:count], saved[count : 2 * count], saved[2 * count :]
         maps, units = all_maps[0], _units(learnt, [(None, None)] * count)
         if torch.is_grad_enabled():  # a second derivative is wanted, which only torch has
@@ -121,8 +122,10 @@ def _ends_block(index: int, units: Sequence[Unit]) -> bool:
     return (len(units) - index) % 2 == 1
 
 
-def _dense(maps: Tensor | None) -> Tensor | None:
-    return None if maps is None else channels_last(maps)
+def _dense(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    return channels_last(tensor) if tensor.dim() == 4 else tensor.contiguous()
 
 
 def _units(learnt: Sequence[Tensor | None], running: Sequence[tuple[Any, Any]]) -> list[Unit]:

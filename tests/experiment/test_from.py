@@ -77,6 +77,18 @@ def test_a_run_learns_new_classes_and_keeps_the_old_ones_without_their_images(tm
     assert [next(iter(row)) for row in model.predict(pictures)] == list("abcd")
 
 
+def test_forgetting_compares_only_scores_on_the_same_test_images(tmp_path, files):
+    first_run(tmp_path / "run")
+    data = folder_of(files, tmp_path / "new", "cdef", "abcdef")
+    for split, name, other in (("test", "a", "x"), ("test", "b", "a"), ("test", "x", "b")):
+        (data / split / name).rename(data / split / other)  # a and b now score 0
+    results = teach(tmp_path / "run", data, increment=2)["nme"]
+    assert [row[0] for row in results["matrix"]] == [100, 0, 0]
+    assert results["forgetting"] < 10
+    results = teach(tmp_path / "run", data, tmp_path / "once", increment=4)["nme"]
+    assert results["forgetting"] is None
+
+
 @pytest.mark.parametrize("learner", [x for x in LEARNERS if x not in ("joint", "finetune", "lwf")])
 def test_every_learner_takes_new_and_repeated_names(tmp_path, files, learner):
     first_run(tmp_path / "0", learner=learner)

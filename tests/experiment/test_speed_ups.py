@@ -12,7 +12,7 @@ from torch import nn
 
 from tdmer.data._pool import Batch
 from tdmer.experiment import _graphs, _plan
-from tdmer.experiment._arithmetic import forward_in
+from tdmer.experiment._arithmetic import best_precision, forward_in
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._loop import StageTrainer
 from tdmer.experiment._settings import Settings
@@ -24,6 +24,8 @@ from tdmer.models._classifier import Frozen, frozen_parts_folded
 from tdmer.models._folding import fold_batch_norms
 from tdmer.models._resnet18 import ResNet18
 from tdmer.ops import _convolution
+from tdmer.ops._backends import use_backend
+from tests.conftest import find_backend
 from tests.experiment.tiny import Stop, StopAtEpoch, run_in
 
 IMAGES = torch.randn(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -85,9 +87,8 @@ def test_float32_sends_the_plain_convolutions_to_the_kernel(monkeypatch):
         return convolve(maps, *rest)
 
     monkeypatch.setattr(_convolution, "convolve", counted)
-    torch.testing.assert_close(
-        forward_in("fp32", network, IMAGES), network(IMAGES), rtol=0, atol=1e-4
-    )
+    found = forward_in("fp32", network, IMAGES, may_fuse=False)
+    torch.testing.assert_close(found, network(IMAGES), rtol=0, atol=1e-4)
     assert channels == [16, 16, 32, 64]
 
 
@@ -122,13 +123,22 @@ def test_every_learner_steps_in_bf16_as_in_float32(plan, name):
 
 
 def test_a_run_keeps_its_precision_on_other_hardware(tmp_path, monkeypatch):
-    monkeypatch.setattr(_plan, "best_precision", lambda _: "bf16")
+    monkeypatch.setattr(_plan, "best_precision", lambda *_: "bf16")
     with pytest.raises(Stop):
         run_in(tmp_path, StopAtEpoch(2), precision="auto", classes=2, checkpoint_every=0)
-    monkeypatch.setattr(_plan, "best_precision", lambda _: "fp32")
+    monkeypatch.setattr(_plan, "best_precision", lambda *_: "fp32")
     with pytest.raises(SettingsError, match="precision was 'bf16' and is now 'fp32'"):
         run_in(tmp_path, precision="fp32", classes=2)
     assert run_in(tmp_path, precision="auto", classes=2)["config"]["precision"] == "bf16"
+
+
+def test_a_cpu_takes_bf16_only_where_no_fused_kernel_is_faster(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    choose = partial(best_precision, torch.device("cpu"))
+    with use_backend(find_backend("baseline")):
+        assert [choose("resnet32"), choose("resnet18")] == ["fp32", "bf16"]
+    with use_backend(find_backend("reference")):
+        assert choose("resnet32") == "bf16"
 
 
 def test_cuda_graphs_need_a_gpu(plan):

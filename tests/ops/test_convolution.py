@@ -21,13 +21,6 @@ def draw(count, channels, height, width):
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("level", [*_backends.CPU_LEVELS, "reference"])
 @pytest.mark.parametrize("channels", _convolution.CHANNELS)
 @settings(max_examples=8)

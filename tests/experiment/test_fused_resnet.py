@@ -1,0 +1,98 @@
+"""The fused stages stand in for a network only where they compute what its modules would."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tdmer.experiment._arithmetic import forward_in
+from tdmer.models._cifar_resnet import CifarResNet
+from tdmer.models._folding import fold_batch_norms
+from tdmer.ops import _backends, _residual_chain
+from tests.conftest import find_backend
+
+IMAGES = torch.randn(6, 3, 9, 12, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    names, launch = [], _residual_chain.launch
+    monkeypatch.setattr(
+        _residual_chain, "launch", lambda name, *rest: (names.append(name), launch(name, *rest))
+    )
+    with _backends.use_backend(find_backend("baseline")):
+        yield names
+
+
+def resnet(**options):
+    """No value is near a ReLU's corner, where rounding would decide its gradient."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        network = CifarResNet(2, **options)
+    for norm in network.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.weight.data.fill_(0.15)
+            norm.bias.data.fill_(1)[::4] = -1
+    return network
+
+
+def assert_as_its_modules(network, images=IMAGES):
+    def outcome(forward, network):
+        out = forward(network, images)
+        if out.requires_grad:
+            out.square().sum().backward()
+        return out, network.state_dict(), [x.grad for x in network.parameters()]
+
+    expected = outcome(lambda network, x: network(x), copy.deepcopy(network))
+    found = outcome(lambda *x: forward_in("fp32", *x), network)
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("projection_shortcuts", [False, True])
+def test_training_scoring_and_teaching_are_fused(launches, projection_shortcuts):
+    network = resnet(projection_shortcuts=projection_shortcuts)
+    assert_as_its_modules(network)
+    assert launches == ["chain_forward"] * 3 + ["chain_backward"] * 3
+    network.zero_grad()
+    with torch.no_grad():
+        assert_as_its_modules(network.eval())
+    assert_as_its_modules(fold_batch_norms(network).requires_grad_(False))
+    assert launches[6:] == ["chain_forward"] * 6
+
+
+def test_a_frozen_first_stage_has_no_backward_pass(launches):
+    network = resnet()
+    nn.ModuleList([network.stem, network.stages[0]]).requires_grad_(False)
+    assert_as_its_modules(network)
+    assert launches.count("chain_backward") == 2
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda block: block.eval(),
+        lambda block: setattr(block, "activation", nn.Identity()),
+        lambda block: setattr(block, "bn2", nn.GroupNorm(2, 32)),
+        lambda block: setattr(block, "conv2", nn.Conv2d(32, 32, 3, padding=1)),
+        lambda block: setattr(block, "conv2", nn.Conv2d(32, 32, 1, bias=False)),
+        lambda block: setattr(block.conv2, "padding_mode", "circular"),
+        lambda block: setattr(block.bn1, "momentum", None),
+        lambda block: setattr(block.bn1, "eps", 0.1),
+        lambda block: setattr(block, "forward", torch.tanh),
+        lambda block: block.conv1.register_forward_hook(lambda _, __, out: -out),
+        lambda block: nn.utils.parametrizations.weight_norm(block.conv1),
+    ],
+)
+def test_an_altered_network_runs_its_own_modules(launches, alter):
+    network = resnet()
+    alter(network.stages[1][1])
+    assert_as_its_modules(network)
+    assert not launches
+
+
+def test_gradients_in_eval_mode_one_image_and_doubles_are_left_to_torch(launches):
+    assert_as_its_modules(resnet().eval())
+    assert_as_its_modules(resnet(), IMAGES[:1])
+    assert_as_its_modules(resnet().double(), IMAGES.double())
+    assert not launches
