@@ -8,7 +8,7 @@ from torch import Tensor
 
 EXPANSION = 2048  # or twice the features, where that is more
 MAX_EXPANSION = 8192  # whose Gram matrix takes 512 MiB
-PENALTY = 0.3
+PENALTY = 0.1
 _ROWS_AT_ONCE = 4096
 
 
