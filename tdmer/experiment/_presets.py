@@ -46,6 +46,15 @@ PRESETS: dict[str, Values] = {
     # PyCIL changes the stem when the first task is larger than the others.
     **_split("imagenet100", _IMAGENET100 | {"stem": "3x3-pool"}, 50, 10),
     **_split("imagenet1k", _IMAGENET1K, 0, 100),
+    "cifar100-fast": {
+        "dataset": "cifar100",
+        "base": 0,
+        "increment": 10,
+        "backbone": "resnet32",
+        "memory": 2000,
+        "learner": "brisk",
+        "decoded_share": 1.0,
+    },
     "quick": {
         "dataset": "cifar100",
         "classes": 20,

@@ -2,6 +2,7 @@
 
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._brisk import Brisk
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
 from tdmer.learners._finetune import Finetune
@@ -28,6 +29,7 @@ __all__ = [
     "MEMO",
     "WA",
     "Batch",
+    "Brisk",
     "CosineAdamW",
     "CosineSGD",
     "DyTox",

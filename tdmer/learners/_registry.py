@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Learner
+from tdmer.learners._brisk import Brisk
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
 from tdmer.learners._finetune import Finetune
@@ -38,7 +39,8 @@ LEARNERS: dict[str, type[Learner]] = {
     "ds-al": DSAL,
     "joint": Joint,
 }
-BUILT_IN_LEARNERS = frozenset(LEARNERS)
+RESERVED_NAMES = frozenset(LEARNERS)
+LEARNERS["brisk"] = Brisk  # a plugin may have had this name first, and so may replace it
 
 L = TypeVar("L", bound=type[Learner])
 
@@ -52,7 +54,7 @@ def register_learner(name: str) -> Callable[[L], L]:
         raise TypeError('Give the learner a name: @tdmer.register_learner("NAME").')
     if not re.fullmatch(r"\w[\w.+-]{0,63}", name):
         raise ValueError(f"A learner's name is up to 64 letters, digits and _.+-, not {name!r}.")
-    if name in BUILT_IN_LEARNERS:
+    if name in RESERVED_NAMES:
         raise ValueError(f"The learner {name!r} is built in. Choose another name.")
 
     def register(learner: L) -> L:

@@ -1,0 +1,78 @@
+"""Brisk replay: tdmer's own learner, for a compressed memory that holds most of the data."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.learners._base import Batch, Learner, Setup, Stage, Task
+from tdmer.learners._muon import LinearMuon
+from tdmer.models._cifar_resnet import Block
+from tdmer.models._classifier import Outputs
+
+FIRST_EPOCHS, LATER_EPOCHS = 40, 14
+SMALL_SIDE = 0.75  # of the image's
+BRANCH_SCALE = 0.3  # at first, of a CIFAR ResNet's residual branches
+RATE_CHANGES = 16  # in an epoch
+
+
+class Brisk(Learner):
+    """Replay with Muon, on small images at first, under a loss that makes up for rare classes.
+
+    `small_share` of a task's epochs see small images. A `prior_weight` of 0 gives the plain loss.
+    """
+
+    uses_memory = True
+
+    def __init__(
+        self,
+        setup: Setup,
+        *,
+        muon_rate: float = 0.03,
+        small_share: float = 0.7,
+        smoothing: float = 0.1,
+        prior_weight: float = 1.0,
+    ) -> None:
+        super().__init__(setup)
+        if not (muon_rate > 0 and 0 <= small_share < 1 and 0 <= smoothing < 1):
+            raise ValueError("muon_rate must be above 0, small_share and smoothing in [0, 1)")
+        self._rate, self._small_share = muon_rate, small_share
+        self._smoothing, self._prior_weight = smoothing, prior_weight
+        for block in self.model.modules():
+            if isinstance(block, Block):
+                torch.nn.init.constant_(block.bn2.weight, BRANCH_SCALE)
+
+    def stages(self, task: Task) -> list[Stage]:
+        """The more classes are known, the more steps a task has, and the shorter each is."""
+        epochs = LATER_EPOCHS if task.index else FIRST_EPOCHS
+        rate = self._rate * (task.new_classes / task.seen_classes) ** 0.35
+        loss = partial(self._adjusted_loss, self._log_prior(task))
+        stage = partial(Stage, network=self.model, parameters=self.model.parameters, loss=loss)
+        turn = self._small_share
+        parts = [("small", 0.0, turn, _shrink), ("train", turn, 1.0, None)]
+        return [
+            stage(name, schedule=LinearMuon(epochs, rate, *span), mix=mix, rate_changes=RATE_CHANGES)
+            for name, *span, mix in parts
+            if span[0] < span[1]
+        ]
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        return self._adjusted_loss(self._log_prior(task), outputs, batch)
+
+    def _log_prior(self, task: Task) -> Tensor:
+        """How often each class is in the pool. The loss adds it, so the logits need not."""
+        old = range(task.old_classes)
+        sizes = [sum(task.exemplars.get(x, ())) + task.revisited.get(x, 0) for x in old]
+        logs = torch.tensor([*sizes, *task.class_sizes]).clamp(min=1).log()
+        return (self._prior_weight * (logs - logs.max())).to(self.model.head.weight.device)
+
+    def _adjusted_loss(self, log_prior: Tensor, outputs: Outputs, batch: Batch) -> Tensor:
+        logits, smoothing = outputs.logits + log_prior, self._smoothing
+        return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=smoothing)
+
+
+def _shrink(batch: Any) -> Batch:
+    size = [max(1, round(SMALL_SIDE * side)) for side in batch.images.shape[2:]]
+    return batch._replace(images=F.interpolate(batch.images, size, mode="bilinear"))
