@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,10 @@ _SEGMENTS = 5
 IMAGES, IMAGE_EXTRAS, ENDS, CODE_EXTRAS, CODES = range(_SEGMENTS)
 
 _MOVE_BYTES = 4 << 20  # the most scratch that moving exemplars takes
+
+
+class BudgetError(MemoryError):
+    """The device cannot hold the replay memory."""
 
 
 class FoundCodes(NamedTuple):
@@ -141,11 +146,23 @@ class Arena:
             other.buffer[target : target + length] = self.buffer[source : source + length]
         return other
 
-    def fill(self, source: "Arena") -> None:
-        """Take over the exemplars of another arena, or of a snapshot, with the same budget."""
-        if (shape := source.image_shape) is not None:
-            contents = {row: source.read(row, shape) for row in range(len(source.table))}
-            self.update(shape, source.quota, contents, len(self.buffer), source.schema)
+    def for_pickle(self) -> tuple["Arena", Tensor]:
+        """Without the unused bytes. An empty tensor names the device, for `map_location`."""
+        snapshot: Any = self.snapshot()
+        # torch would hand a new process this copy's shared memory, which is freed before it starts.
+        if get_spawning_popen() is not None:
+            snapshot.buffer = snapshot.buffer.numpy()
+        return snapshot, self.buffer.new_empty(0)
+
+    @classmethod
+    def from_pickle(cls, snapshot: "Arena", place: Tensor, size: int) -> "Arena":
+        if isinstance(snapshot.buffer, np.ndarray):
+            snapshot.buffer = torch.from_numpy(snapshot.buffer)
+        arena = cls(size, snapshot.codec, place.device)
+        if (shape := snapshot.image_shape) is not None:
+            contents = {row: snapshot.read(row, shape) for row in range(len(snapshot.table))}
+            arena.update(shape, snapshot.quota, contents, size, snapshot.schema)
+        return arena
 
     def apply(self, patches: Mapping[int, Patch]) -> None:
         """Change some rows, at a cost that does not depend on the others. It allocates nothing."""
@@ -294,7 +311,7 @@ def _allocate(size: int, device: torch.device) -> Tensor:
         with torch.inference_mode(False):
             return torch.empty(size, dtype=torch.uint8, device=device)
     except RuntimeError as error:
-        raise MemoryError(
+        raise BudgetError(
             f"Cannot allocate {size} bytes for the replay memory on {device}. "
             "Lower the budget, or use a device with more memory."
         ) from error

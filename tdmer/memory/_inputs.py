@@ -1,11 +1,43 @@
-"""Checks of the labels and features that `ReplayMemory.add` takes."""
+"""Checks of what `ReplayMemory` and its `add` are given."""
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from tdmer.ops._checks import as_integers
+from tdmer.memory._arena import Arena
+from tdmer.memory._extras import Schema
+from tdmer.ops._checks import as_integers, check_integer, check_number
+from tdmer.ops._layout import ImageShape
+
+_INT64_MAX = 2**63 - 1
+
+
+def check_budget(value: int | None, name: str) -> int | None:
+    return None if value is None else check_integer(value, name, 1, _INT64_MAX)
+
+
+def check_max_error(value: float | None) -> float | None:
+    """An infinite limit is no limit; JSON has no number for it."""
+    if value is None or value == float("inf"):
+        return None
+    return check_number(value, "max_error", 0.0)
+
+
+def check_shape(arena: Arena, shape: ImageShape) -> None:
+    if arena.image_shape not in (None, shape):
+        raise ValueError(
+            f"The memory holds images of shape {arena.image_shape}, not {shape}. "
+            "Resize the images, or use another memory."
+        )
+
+
+def check_schema(arena: Arena, schema: Schema) -> None:
+    if arena.image_shape is not None and schema != arena.schema:
+        raise ValueError(
+            f"The memory holds {arena.schema}, but was given {schema}. Give every add "
+            "the same names, dtypes and shapes."
+        )
 
 
 def group_by_label(labels: Tensor | ArrayLike, image_count: int) -> dict[int, np.ndarray]:

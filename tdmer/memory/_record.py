@@ -1,6 +1,7 @@
 """An arena's content as the tensors of a file: the class table, two sections and any extras."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tdmer.codecs import Raw
 from tdmer.codecs._base import Codec
-from tdmer.codecs._files import RESTORE, Record, check_names
+from tdmer.codecs._files import FORMAT, RESTORE, UPGRADE, Record, check_names
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._sections import (
     describe_section,
@@ -21,6 +22,7 @@ from tdmer.codecs._sections import (
 from tdmer.memory._arena import CODED, RAW, UNORDERED, Arena
 from tdmer.memory._content import ClassContent
 from tdmer.memory._extras import NO_EXTRAS, Schema, parse_schema
+from tdmer.memory._quota import Quota
 from tdmer.ops._layout import ImageShape
 
 
@@ -95,6 +97,32 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
         for i, (label, _, _, seen, tested, passed) in enumerate(rows)
     ]
     return Exemplars(codec, shape, classes, schema)
+
+
+def fill_arena(arena: Arena, exemplars: Exemplars, quota: Quota, size: int) -> None:
+    """Copy stored classes into an empty arena, once they are found to fit and to decode."""
+    codec, shape, classes, schema = exemplars
+    assert shape is not None
+    for content in classes:
+        used = content.coded.nbytes + len(content.coded) * schema.nbytes
+        if len(content.raw) > quota.raw or used > quota.room:
+            raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
+        codec._verify(content.coded, shape)
+    arena.update(shape, quota, dict(enumerate(classes)), size, schema)
+
+
+def as_state_dict(record: Record) -> dict[str, Any]:
+    return {"format": FORMAT, **record.fields, "tensors": record.tensors}
+
+
+def parse_state_dict(state_dict: object, kind: str) -> Record:
+    fields = dict(state_dict) if isinstance(state_dict, Mapping) else {}
+    number, tensors = fields.pop("format", None), fields.pop("tensors", None)
+    if fields.get("kind") != kind or not isinstance(tensors, Mapping):
+        raise ValueError("it is not a memory's. Pass what ReplayMemory.state_dict gave.")
+    if number != FORMAT:
+        raise ValueError(f"it has format {number!r}, not {FORMAT}. {UPGRADE}")
+    return Record(fields, {name: torch.as_tensor(x, device="cpu") for name, x in tensors.items()})
 
 
 def _parse_extras(data: Tensor, schema: Schema, rows: list[list[int]]) -> list[Any]:

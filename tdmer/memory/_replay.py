@@ -1,6 +1,7 @@
 """The replay memory's public face."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,23 +13,30 @@ from torch.utils.data import Dataset
 
 from tdmer.codecs._base import Codec, check_codec
 from tdmer.codecs._codes import DEFAULT_CODEC
-from tdmer.codecs._files import (
-    FORMAT,
-    RESTORE,
-    UPGRADE,
-    PathLike,
-    Record,
-    check_names,
-    write_record,
-)
+from tdmer.codecs._files import PathLike, Record, check_names, write_record
 from tdmer.memory._arena import CODED, LABEL, RAW, Arena
 from tdmer.memory._dataset import ExemplarDataset, Transform
 from tdmer.memory._decoding import batch_from
-from tdmer.memory._extras import Schema, pack_extras
-from tdmer.memory._inputs import as_features, group_by_label
+from tdmer.memory._extras import pack_extras
+from tdmer.memory._inputs import (
+    as_features,
+    check_budget,
+    check_max_error,
+    check_schema,
+    check_shape,
+    group_by_label,
+)
+from tdmer.memory._locks import Locks, reads
 from tdmer.memory._quota import Quota, plan_quota
 from tdmer.memory._rebuild import plan_rebuild
-from tdmer.memory._record import pack_exemplars, unpack_exemplars
+from tdmer.memory._record import (
+    as_state_dict,
+    fill_arena,
+    pack_exemplars,
+    parse_state_dict,
+    unpack_exemplars,
+)
+from tdmer.memory._sampling import draw_augmentation, draw_positions, generator_at
 from tdmer.memory._selection import BoxFinder, Offer, Reader, gather
 from tdmer.memory._stream import plan_stream
 from tdmer.memory._warnings import (
@@ -48,12 +56,13 @@ from tdmer.ops._checks import (
 )
 from tdmer.ops._layout import ImageShape, image_shape
 
-_INT64_MAX = 2**63 - 1
 _SETTINGS = ("budget_bytes", "bytes_per_class", "raw_fraction", "max_error", "seed")
 
 
 class ReplayMemory:
     """A class-balanced store of raw and compressed images that never exceeds its budget.
+
+    Threads may share it: each call sees it as it was before or after another thread's change.
 
     Args:
         budget_bytes: bytes for all classes, shared equally and allocated at once.
@@ -82,10 +91,10 @@ class ReplayMemory:
     ) -> None:
         if (budget_bytes is None) == (bytes_per_class is None):
             raise ValueError("Pass exactly one of budget_bytes and bytes_per_class.")
-        self._budget_bytes = _check_budget(budget_bytes, "budget_bytes")
-        self._bytes_per_class = _check_budget(bytes_per_class, "bytes_per_class")
+        self._budget_bytes = check_budget(budget_bytes, "budget_bytes")
+        self._bytes_per_class = check_budget(bytes_per_class, "bytes_per_class")
         self._raw_fraction = check_number(raw_fraction, "raw_fraction", 0.0, 1.0)
-        self._max_error = _check_max_error(max_error)
+        self._max_error = check_max_error(max_error)
         self._seed = check_integer(seed, "seed", 0, 2**64 - 1)
         if not isinstance(herd_coded, bool):
             raise TypeError(f"herd_coded must be True or False, not {herd_coded!r}.")
@@ -93,7 +102,7 @@ class ReplayMemory:
         self._counter = 0
         self._reported_shortage = False
         self._arena = Arena(self._budget_for(0), check_codec(codec), as_device(device))
-        self._stream_start = int(np.random.SeedSequence(self._seed).generate_state(1)[0])
+        self._locks = Locks()
 
     @property
     def budget_bytes(self) -> int:
@@ -134,23 +143,31 @@ class ReplayMemory:
         return self._arena.image_shape
 
     @property
+    @reads
     def nbytes(self) -> int:
         """The bytes that exemplars occupy: their extras, and all that decoding them needs."""
         return self._arena.nbytes
 
+    @reads
     def __len__(self) -> int:
         return self._arena.count
 
+    @reads
     def __repr__(self) -> str:
         return (
             f"<ReplayMemory: {len(self)} exemplars of {len(self._arena.table)} classes, "
             f"{self.codec}, {self.nbytes} of {self.budget_bytes} bytes on {self.device}>"
         )
 
+    @reads
     def counts(self) -> dict[int, tuple[int, int]]:
         """{label: (raw, coded)}. Positions run through the classes in this order, raw first."""
         rows = self._arena.table[:, [LABEL, RAW, CODED]].tolist()
         return {label: (raw, coded) for label, raw, coded in rows}
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Within `with memory.locked():` no other thread changes the memory, so positions hold."""
+        return self._locks.change
 
     def add(
         self,
@@ -183,55 +200,63 @@ class ReplayMemory:
         extras: Mapping[str, Tensor | ArrayLike] | None = None,
     ) -> None:
         """`add` for `count` images that are kept elsewhere. Only candidates are read, each once."""
-        self._check_shape(shape)
         members = group_by_label(labels, count)
         feature_rows = None if features is None else as_features(features, count)
         schema, rows = pack_extras(extras, count, self.device)
-        if not members:
-            return
-        self._check_schema(schema)
-        offer = Offer(read, shape, rows, self.codec, find_boxes, self._max_error, self.device)
-        rng = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=[self._counter]))
-        new_classes = sum(label not in self._arena.rows for label in members)
+        with self._locks.change:
+            arena = self._arena
+            check_shape(arena, shape)
+            if not members:
+                return
+            check_schema(arena, schema)
+            offer = Offer(read, shape, rows, self.codec, find_boxes, self._max_error, self.device)
+            seeds = np.random.SeedSequence(self._seed, spawn_key=[self._counter])
+            rng = np.random.default_rng(seeds)
+            new_classes = sum(label not in arena.rows for label in members)
 
-        # Warnings come before the change, because a filter can turn them into errors.
-        arena = self._arena
-        if new_classes or feature_rows is not None:
-            class_count = len(arena.table) + new_classes
-            quota = self._plan(class_count, shape, schema.nbytes)
-            contents, short = plan_rebuild(
-                arena, members, offer, schema, feature_rows, quota, rng, self._herd_coded
-            )
-            if self.image_shape is None:
-                warn_if_codec_saves_nothing(self.codec, shape, list(contents.values()))
-            self._warn(short, quota, arena.emptied(shape, quota, contents))
-            arena.update(shape, quota, contents, self._budget_for(class_count), schema)
-        else:
-            patches, short = plan_stream(arena, members, offer, rng)
-            empty = {patch.entry[LABEL] for patch in patches.values() if not any(patch.lengths)}
-            self._warn(short, arena.quota, empty)
-            arena.apply(patches)
-        self._reported_shortage |= bool(short)
-        self._counter += 1
+            # Warnings come before the change, because a filter can turn them into errors.
+            if new_classes or feature_rows is not None:
+                class_count = len(arena.table) + new_classes
+                quota = self._plan(class_count, shape, schema.nbytes)
+                contents, short = plan_rebuild(
+                    arena, members, offer, schema, feature_rows, quota, rng, self._herd_coded
+                )
+                if self.image_shape is None:
+                    warn_if_codec_saves_nothing(self.codec, shape, list(contents.values()))
+                self._warn(short, quota, arena.emptied(shape, quota, contents))
+                size = self._budget_for(class_count)
+                write = partial(arena.update, shape, quota, contents, size, schema)
+            else:
+                patches, short = plan_stream(arena, members, offer, rng)
+                empty = {x.entry[LABEL] for x in patches.values() if not any(x.lengths)}
+                self._warn(short, arena.quota, empty)
+                write = partial(arena.apply, patches)
+            with self._locks.writing():
+                write()
+                self._reported_shortage |= bool(short)
+                self._counter += 1
 
+    @reads
     def sample(
         self, count: int, augment: Augment | None = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
         """Draw `count` exemplars uniformly, with replacement: their images and labels."""
         generator = self._generator()
-        index = self._draw_positions(count, generator)
+        index = draw_positions(count, self._arena.count, generator)
         assert self.image_shape is not None
-        draws = self._draw(augment, len(index), self.image_shape, generator)
+        draws = draw_augmentation(augment, len(index), self.image_shape, generator)
         images, labels, _ = self.batch(index, None, augment, dtype, draws, validate=False)
         self._counter += 1
         return images, labels
 
+    @reads
     def sample_positions(self, count: int) -> Tensor:
         """The positions that `sample` would draw, on the CPU, for `batch` and `get_extras`."""
-        index = self._draw_positions(count, self._generator())
+        index = draw_positions(count, self._arena.count, self._generator())
         self._counter += 1
         return index
 
+    @reads
     def get_extras(self, index: Tensor | ArrayLike) -> dict[str, Tensor]:
         """Copies of the extras at these positions, by name, on the memory's device."""
         return self._arena.read_extras(self._positions(index))
@@ -240,14 +265,17 @@ class ReplayMemory:
         self, index: Tensor | ArrayLike, extras: Mapping[str, Tensor | ArrayLike]
     ) -> None:
         """Overwrite some or all of the extras at these positions. Of repeats, the last counts."""
-        positions = self._positions(index).cpu().numpy()
-        part, rows = pack_extras(extras, len(positions), self.device)
-        columns = self._arena.schema.columns(part)
-        if rows is not None:
-            distinct, from_end = np.unique(positions[::-1], return_index=True)
-            latest = gather(rows, len(positions) - 1 - from_end)
-            self._arena.write_extras(torch.from_numpy(distinct), columns, latest)
+        with self._locks.change:
+            positions = self._positions(index).cpu().numpy()
+            part, rows = pack_extras(extras, len(positions), self.device)
+            columns = self._arena.schema.columns(part)
+            if rows is not None:
+                distinct, from_end = np.unique(positions[::-1], return_index=True)
+                latest = gather(rows, len(positions) - 1 - from_end)
+                with self._locks.writing():
+                    self._arena.write_extras(torch.from_numpy(distinct), columns, latest)
 
+    @reads
     def batch(
         self,
         index: Tensor | ArrayLike,
@@ -278,7 +306,7 @@ class ReplayMemory:
         own_draws = None
         if draws is None and augment is not None:
             index = as_integers(index, "index")
-            draws = own_draws = self._draw(augment, len(index), shape, self._generator())
+            draws = own_draws = draw_augmentation(augment, len(index), shape, self._generator())
         result = batch_from(self._arena, shape, index, new, augment, draws, dtype, validate)
         if own_draws is not None:
             self._counter += 1
@@ -288,6 +316,7 @@ class ReplayMemory:
         """Write a file for `tdmer.load`, atomically. It includes the random state."""
         write_record(path, self._to_record())
 
+    @reads
     def dataset(self, transform: Transform | None = None) -> Dataset[tuple[Any, ...]]:
         """The exemplars of this moment, by position: (image, label), then extras if there are any.
 
@@ -300,34 +329,28 @@ class ReplayMemory:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings, exemplars and random state, as plain values and CPU tensors."""
-        fields, tensors = self._to_record()
-        return {"format": FORMAT, **fields, "tensors": tensors}
+        return as_state_dict(self._to_record())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Become the memory that gave `state_dict`, settings included, but stay on this device."""
         try:
-            fields = dict(state_dict) if isinstance(state_dict, Mapping) else {}
-            number, tensors = fields.pop("format", None), fields.pop("tensors", None)
-            if fields.get("kind") != self._kind or not isinstance(tensors, Mapping):
-                raise ValueError("it is not a memory's. Pass what ReplayMemory.state_dict gave.")
-            if number != FORMAT:
-                raise ValueError(f"it has format {number!r}, not {FORMAT}. {UPGRADE}")
-            tensors = {name: torch.as_tensor(x, device="cpu") for name, x in tensors.items()}
-            loaded = ReplayMemory._from_record(Record(fields, tensors), self.device)
+            record = parse_state_dict(state_dict, self._kind)
+            loaded = ReplayMemory._from_record(record, self.device)
         except (ValueError, TypeError) as error:
             raise ValueError(f"Cannot load the state: {error}") from None
-        vars(self).update(vars(loaded))
+        with self._locks.change, self._locks.writing():
+            vars(self).update(vars(loaded), _locks=self._locks)
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
-        """Without the unused bytes. An empty tensor names the device, for `map_location`."""
-        place = self._arena.buffer.new_empty(0)
-        return vars(self) | {"_arena": (self._arena.snapshot(), place)}
+        state = vars(self) | {"_arena": self._arena.for_pickle()}
+        del state["_locks"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         snapshot, place = state["_arena"]
-        vars(self).update(state)
-        self._arena = Arena(self._budget_for(len(snapshot.table)), snapshot.codec, place.device)
-        self._arena.fill(snapshot)
+        vars(self).update(state, _locks=Locks())
+        self._arena = Arena.from_pickle(snapshot, place, self._budget_for(len(snapshot.table)))
 
     def _budget_for(self, class_count: int) -> int:
         return self._budget_bytes or class_count * (self._bytes_per_class or 0)
@@ -335,20 +358,6 @@ class ReplayMemory:
     def _plan(self, class_count: int, shape: ImageShape, extra_bytes: int = 0) -> Quota:
         class_bytes = self._budget_for(class_count) // class_count
         return plan_quota(class_bytes, shape, self.codec, self._raw_fraction, extra_bytes)
-
-    def _check_shape(self, shape: ImageShape) -> None:
-        if self.image_shape not in (None, shape):
-            raise ValueError(
-                f"The memory holds images of shape {self.image_shape}, not {shape}. "
-                "Resize the images, or use another memory."
-            )
-
-    def _check_schema(self, schema: Schema) -> None:
-        if self.image_shape is not None and schema != self._arena.schema:
-            raise ValueError(
-                f"The memory holds {self._arena.schema}, but was given {schema}. Give every add "
-                "the same names, dtypes and shapes."
-            )
 
     def _warn(self, short: list[Shortage], quota: Quota, empty: set[int]) -> None:
         if short:
@@ -361,24 +370,10 @@ class ReplayMemory:
         check_positions(positions, len(self))
         return positions
 
-    def _draw_positions(self, count: int, generator: torch.Generator) -> Tensor:
-        count = check_integer(count, "count", 0)
-        if len(self) == 0:
-            raise ValueError("Cannot sample from an empty memory. Add images first.")
-        return torch.randint(len(self), (count,), generator=generator, device="cpu")
-
     def _generator(self) -> torch.Generator:
-        # torch's CPU generator uses 32 bits of its seed; an odd step visits all before repeating.
-        seed = (self._stream_start + self._counter * 0x9E3779B1) % 2**32
-        return torch.Generator("cpu").manual_seed(seed)
+        return generator_at(self._seed, self._counter)
 
-    def _draw(
-        self, augment: Augment | None, count: int, shape: ImageShape, generator: torch.Generator
-    ) -> Draws | None:
-        if not (isinstance(augment, Augment) and augment.is_random):
-            return None
-        return augment.draw(count, shape[1:], generator)
-
+    @reads
     def _to_record(self) -> Record:
         fields, tensors = pack_exemplars(self._arena)
         settings = {name: getattr(self, f"_{name}") for name in _SETTINGS}
@@ -395,27 +390,10 @@ class ReplayMemory:
         optional = ["herd_coded"] if "herd_coded" in fields["settings"] else []
         check_names(fields["settings"], [*_SETTINGS, *optional], "settings")
         counter = check_integer(fields["counter"], "counter", 0)
-        codec, shape, classes, schema = unpack_exemplars(fields, tensors)
+        exemplars = codec, shape, classes, schema = unpack_exemplars(fields, tensors)
         memory = cls(codec=codec, device=device, **fields["settings"])
         memory._counter = counter
         if shape is not None:
             quota = memory._plan(len(classes), shape, schema.nbytes)
-            for content in classes:
-                used = content.coded.nbytes + len(content.coded) * schema.nbytes
-                if len(content.raw) > quota.raw or used > quota.room:
-                    raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
-                codec._verify(content.coded, shape)
-            size = memory._budget_for(len(classes))
-            memory._arena.update(shape, quota, dict(enumerate(classes)), size, schema)
+            fill_arena(memory._arena, exemplars, quota, memory._budget_for(len(classes)))
         return memory
-
-
-def _check_budget(value: int | None, name: str) -> int | None:
-    return None if value is None else check_integer(value, name, 1, _INT64_MAX)
-
-
-def _check_max_error(value: float | None) -> float | None:
-    """An infinite limit is no limit; JSON has no number for it."""
-    if value is None or value == float("inf"):
-        return None
-    return check_number(value, "max_error", 0.0)
