@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -33,6 +34,34 @@ def test_ties_go_to_the_lowest_index():
     row = torch.randn(1, 37, generator=torch.Generator().manual_seed(0))
     assert herd(row.expand(23, -1), 23).tolist() == list(range(23))
     assert herd(torch.zeros(5, 3), 5).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_differences_that_float32_cannot_see_decide_the_picks():
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(8, 50, generator=generator, dtype=torch.float64).repeat(10, 1)
+    features += 1e-8 * torch.randn(80, 50, generator=generator)
+    features = torch.cat([features, torch.randn(7, 50, generator=generator)])
+    assert herd(features, 60).tolist() == herd_by_definition(features, 60)
+
+
+def test_a_pick_reads_only_the_unpicked_rows_and_in_float32(monkeypatch):
+    read, as_array = [], torch.Tensor.numpy
+
+    class Counted(np.ndarray):
+        def __matmul__(self, other):
+            read.append(self.nbytes)
+            return np.asarray(self) @ np.asarray(other)
+
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda x: as_array(x).view(Counted))
+    features = torch.randn(400, 64, generator=torch.Generator().manual_seed(0))
+    herd(features, 400)
+    assert sum(read) == pytest.approx(400 * features.nbytes / 2, rel=0.05)
+
+
+def test_herding_leaves_float64_features_alone():
+    features = torch.arange(12.0, dtype=torch.float64).view(4, 3)
+    herd(features, 4)
+    assert features.flatten().tolist() == list(range(12))
 
 
 def test_the_memory_herds_each_class_and_codes_the_others():
