@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from bench import batches, ceilings, decoding, encoding, scaling, training
+from bench import batches, ceilings, decoding, encoding, herding, locking, scaling, training
 from bench.rig import Rig
 from bench.table import Row, render
 from tdmer.ops._backends import backend_name
@@ -22,10 +22,12 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "decode": decoding.rows,
     "jpeg": decoding.jpeg_rows,
     "batch": batches.rows,
+    "lock": locking.rows,
     "training": training.rows,
     "tensorly": encoding.tensorly_rows,
     "scaling": scaling.codec_rows,
     "memory": scaling.memory_rows,
+    "herding": herding.rows,
 }
 
 

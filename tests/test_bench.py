@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -56,6 +57,24 @@ def test_training_is_held_against_the_plain_loop(tmp_path):
     assert status == 0
     assert [row["work"].split()[0] for row in goals] == ["iCaRL", "DER", *["Batch"] * 3]
     assert all(row["against"]["name"].startswith("plain loop") for row in goals[:2])
+
+
+def test_the_lock_is_held_against_a_batch_without_it(tmp_path, monkeypatch):
+    def made_up_time(_rig, work):
+        """A second, and 2% more if the memory's lock is taken."""
+        lock = work.args[0]._locks.access = MagicMock()
+        work()
+        return 1.02 if lock.__enter__.called else 1.0
+
+    monkeypatch.setattr(Rig, "time", made_up_time)
+    status, table = run(tmp_path, "lock")
+    assert status == 0
+    assert [(x["result"], x["at_most"]) for x in table["rows"]] == [(pytest.approx(2), 3)] * 2
+
+
+def test_herding_is_timed(tmp_path):
+    status, table = run(tmp_path, "herding")
+    assert (status, [row["work"] for row in table["rows"]]) == (0, ["Herding 500 of 500 images"])
 
 
 def test_a_rival_counts_at_its_fastest_setting():
