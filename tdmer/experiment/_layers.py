@@ -1,7 +1,6 @@
 """Settings from their three sources: flags override the file, which overrides the preset."""
 
 import difflib
-import tomllib
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from tdmer.experiment._plugins import load_plugins
 from tdmer.experiment._presets import LEARNER_CHANGES, PRESETS
 from tdmer.experiment._pycil_settings import read_pycil_settings
 from tdmer.experiment._settings import AUTO, DIALS, Settings
+from tdmer.experiment._settings_file import parse_toml
 from tdmer.learners._registry import LEARNERS
 from tdmer.models._registry import TIMM_PREFIX, find_backbone
 
@@ -129,17 +129,6 @@ def _read_file(path: Path) -> dict[str, object]:
     if path.suffix.lower() == ".json":
         return read_pycil_settings(path)
     return _read_toml(path)
-
-
-def parse_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}") from error
 
 
 def _read_toml(path: Path) -> dict[str, object]:

@@ -15,13 +15,13 @@ import torch
 
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._settings import DIALS, Settings
+from tdmer.experiment._settings_file import parse_json
 from tdmer.learners import _foster
 from tdmer.learners._registry import LEARNERS
 from tdmer.learners._schedule import SteppedSGD
 
 Values = dict[str, object]
 
-_MOST_BYTES = 2**20
 _ANALYTIC = ("acil", "ds-al")
 _MODELS = (
     "finetune",
@@ -133,19 +133,7 @@ class _File:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > _MOST_BYTES:
-        raise SettingsError(f"{path} is past the limit of 1 MiB for a settings file")
-    try:
-        keys = json.loads(data)  # which knows byte order marks and UTF-16
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid JSON: {error}") from error
+    keys = parse_json(path)
     if not isinstance(keys, dict):
         raise SettingsError(f"{path} must hold one JSON object, as PyCIL's settings files do")
     return keys

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tdmer.experiment._errors import SettingsError, require_known
-from tdmer.experiment._layers import parse_toml
 from tdmer.experiment._settings import Settings
+from tdmer.experiment._settings_file import parse_toml
 
 MOST_COMBINATIONS = 10_000
 OPTION = "options."  # heads the name of each entry of `options`, which varies like a setting
