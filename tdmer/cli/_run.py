@@ -65,7 +65,7 @@ def run(
         typer.Option(help="Start from a preset, such as quick; see --list.", metavar="NAME"),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Discard the folder's run and start again.")
+        bool, typer.Option("--overwrite", help="Start again, replacing the folder's run.")
     ] = False,
     dry_run: Annotated[
         bool,

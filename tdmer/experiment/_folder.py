@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import warnings
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,9 +11,11 @@ from tdmer.codecs._files import PARTIAL_FILES, open_record, write_atomically, wr
 from tdmer.experiment._checkpoint import Checkpoint
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE
-from tdmer.experiment._results import FORMAT, Results
+from tdmer.experiment._results import Results
+from tdmer.experiment._results_file import IncompleteResults, UnusableResults, read_results_file
 
 START_AGAIN = "choose another --out, or add --overwrite to start again"
+_LOG_FILES = "events.out.tfevents.*.tdmer"
 
 
 def make_folder(folder: Path) -> None:
@@ -33,6 +36,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = FileLock(path / ".lock")
+        self._outgoing: list[Path] = []  # the files of a run that is about to be overwritten
 
     def claim(self) -> None:
         """Keep other runs out until `release` or the end of this process."""
@@ -50,13 +54,19 @@ class RunFolder:
             leftover.unlink()
 
     def release(self) -> None:
+        if self._outgoing:  # the new run saved nothing, so its log must not join the old one's
+            for log in self.logs():
+                log.unlink()
         self._lock.release()
 
-    def clear(self) -> None:
-        for name in (RESULTS_FILE, CHECKPOINT_FILE):
-            (self.path / name).unlink(missing_ok=True)
-        for events in self.path.glob("events.out.tfevents.*.tdmer"):
-            events.unlink()
+    def overwrite(self) -> None:
+        """The folder's run gives way to the next checkpoint, and is untouched until then."""
+        stored = (self.path / name for name in (RESULTS_FILE, CHECKPOINT_FILE))
+        self._outgoing = [*filter(Path.exists, stored), *self.logs()]
+
+    def logs(self) -> list[Path]:
+        """TensorBoard's files, without those of a run that is being overwritten."""
+        return sorted({*self.path.glob(_LOG_FILES)} - {*self._outgoing})
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not (self.path / CHECKPOINT_FILE).exists():
@@ -68,19 +78,35 @@ class RunFolder:
             raise SettingsError(f"{error} Or {START_AGAIN}.") from error
 
     def read_results(self) -> Results | None:
+        """None if there are none, or if they are incomplete and the checkpoint can rebuild them."""
         path = self.path / RESULTS_FILE
         if not path.exists():
             return None
         try:
-            results = json.loads(path.read_bytes())
-            if results["format"] == FORMAT and isinstance(results["config"], dict):
-                return results
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise SettingsError(f"{path} already exists, and this tdmer cannot read it; {START_AGAIN}")
+            return read_results_file(path)
+        except UnusableResults as fault:
+            can_rebuild = (self.path / CHECKPOINT_FILE).exists()
+            if can_rebuild and isinstance(fault, IncompleteResults):
+                warnings.warn(f"{path} {fault}, so the checkpoint is used instead", stacklevel=1)
+                return None
+            rebuild = "delete it to rebuild it from the checkpoint, " * can_rebuild
+            raise SettingsError(
+                f"{path} already exists, but {fault}; {rebuild}{START_AGAIN}"
+            ) from None
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        write_record(self.path / CHECKPOINT_FILE, checkpoint.to_record())
+        path = self.path / CHECKPOINT_FILE
+        if not self._outgoing:
+            write_record(path, checkpoint.to_record())
+            return
+        # In this order, a full disk costs nothing, and a kill never leaves files of two runs.
+        incoming = self.path / PARTIAL_FILES.replace("*", "incoming")
+        write_record(incoming, checkpoint.to_record())
+        for file in self._outgoing:
+            if file != path:
+                file.unlink(missing_ok=True)
+        incoming.replace(path)
+        self._outgoing = []
 
     def write_results(self, results: Results) -> None:
         """One line for each key, since a confusion matrix would otherwise take a million."""

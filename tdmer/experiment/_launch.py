@@ -41,17 +41,18 @@ def launch(
     plan = make_plan(settings, team) if is_fresh else None
     team.from_leader(folder.claim)
     try:
+        checkpoint = None
         if overwrite:
-            team.from_leader(folder.clear)
-        if earlier := team.from_leader(folder.read_results):
+            team.from_leader(folder.overwrite)
+        elif earlier := team.from_leader(folder.read_results):
             _check_finished(settings, team, folder, earlier["config"])
             return earlier
-        if checkpoint := team.from_leader(folder.read_checkpoint):
+        elif checkpoint := team.from_leader(folder.read_checkpoint):
             plan = _plan_resumed(settings, team, checkpoint)
         plan = plan or make_plan(settings, team)
         if checkpoint is None and settings.from_run is not None:
             checkpoint = read_finished(settings.from_run)[0]
-        with watch(plan) as shown, logging_to_tensorboard(plan, team, shown) as monitor:
+        with watch(plan) as shown, logging_to_tensorboard(plan, team, folder, shown) as monitor:
             shared = FirstTasks(first_tasks) if first_tasks and team.size == 1 else None
             run = Run(plan, monitor, team, folder.write_checkpoint, shared)
             if checkpoint:

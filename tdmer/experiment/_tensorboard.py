@@ -15,16 +15,16 @@ from tdmer.experiment._results import TaskResult
 from tdmer.experiment._team import Team
 from tdmer.learners._base import Stage, Task
 
-EVENT_FILES = "events.out.tfevents.*.tdmer"
-
 
 @contextmanager
-def logging_to_tensorboard(plan: Plan, team: Team, monitor: Monitor) -> Iterator[Monitor]:
+def logging_to_tensorboard(
+    plan: Plan, team: Team, folder: RunFolder, monitor: Monitor
+) -> Iterator[Monitor]:
     """`monitor`, and a log beside it if the settings ask for one."""
     if not (plan.settings.tensorboard and team.leads):
         yield monitor
         return
-    log = _Log(plan, monitor)
+    log = _Log(plan, folder, monitor)
     try:
         yield log
     finally:
@@ -38,13 +38,13 @@ class _Log(Monitor):
     they make of that, so it starts a new file with the earlier losses and deletes the old one.
     """
 
-    def __init__(self, plan: Plan, inner: Monitor) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, inner: Monitor) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._inner, self._folder = inner, plan.settings.folder()
+        self._inner, self._folder = inner, folder
         self._epochs_before = _epochs_before_stages(plan)
-        self._stale = sorted(self._folder.glob(EVENT_FILES))
-        self._writer = SummaryWriter(str(self._folder), filename_suffix=".tdmer")
+        self._stale = folder.logs()
+        self._writer = SummaryWriter(str(folder.path), filename_suffix=".tdmer")
         self._inherited_tasks = len(plan.lineage.inherited)
         self._step = 0
 
@@ -61,8 +61,9 @@ class _Log(Monitor):
             if step <= done:
                 self._writer.add_scalar("loss", loss, step, walltime=time)
         # The log may have been off, or the run killed between a checkpoint and its accuracies.
-        if checkpoint := RunFolder(self._folder).read_checkpoint():
-            for index in range(self._inherited_tasks, finished_tasks):
+        own_tasks = range(self._inherited_tasks, finished_tasks)
+        if own_tasks and (checkpoint := self._folder.read_checkpoint()):
+            for index in own_tasks:
                 self._add_accuracies(index, checkpoint.finished[index])
         self._replace_stale_files()
         self._inner.run_resumed(finished_tasks, position)

@@ -4,6 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import tdmer
+from tdmer.experiment._folder import RunFolder
 from tdmer.experiment._layers import load_settings
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._team import Team
@@ -80,7 +81,9 @@ def test_a_continued_run_is_foretold_and_logged_by_its_own_tasks(tmp_path, capsy
 
 def test_only_the_leader_logs(plan, tmp_path):
     planned = plan(tensorboard=True, out=str(tmp_path))
-    with logging_to_tensorboard(planned, Team(rank=1, size=2), Monitor()) as monitor:
+    with logging_to_tensorboard(
+        planned, Team(rank=1, size=2), RunFolder(tmp_path), Monitor()
+    ) as monitor:
         monitor.epoch_finished(1.0)
     assert list(tmp_path.iterdir()) == []
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -20,7 +21,7 @@ def work(job):
     if seed == STOPS_THE_SWEEP:
         os.kill(os.getppid(), signal.SIGINT)
         time.sleep(60)
-    (folder / "results.json").write_text("{}")
+    shutil.copy(os.environ["STAND_IN_RESULTS"], folder / "results.json")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,9 @@ from tests.sweep import stand_in
 @pytest.fixture
 def with_stand_in(monkeypatch, tmp_path):
     shutil.copy(stand_in.__file__, tmp_path)
+    monkeypatch.setenv(
+        "STAND_IN_RESULTS", str(Path(__file__).parents[1] / "fixtures/results-1.json")
+    )
     monkeypatch.setattr(stand_in.work, "__module__", "stand_in")
     monkeypatch.setattr("tdmer.cli._sweep.work", stand_in.work)
 

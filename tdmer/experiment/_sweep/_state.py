@@ -1,11 +1,13 @@
 """How far a sweep's run has come, as its folder shows."""
 
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from tdmer.experiment._folder import CHECKPOINT_FILE, RESULTS_FILE
+from tdmer.experiment._results_file import UnusableResults, read_results_file
 
 LOG_FILE = "log.txt"
 SWEEP_LOCK = ".sweep-lock"  # held by the sweep that has started the run on its own machine
@@ -27,7 +29,8 @@ class State(StrEnum):
 
 
 def read_state(folder: Path) -> State:
-    if (folder / RESULTS_FILE).exists():
+    with suppress(OSError, UnusableResults):
+        read_results_file(folder / RESULTS_FILE)
         return State.FINISHED
     if _is_held(folder / SWEEP_LOCK) or _is_held(folder / _RUN_LOCK):
         return State.RUNNING
