@@ -1,8 +1,10 @@
 """A finished run's network, ready to name the classes of pictures."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -21,6 +23,7 @@ from tdmer.experiment._network import grow, load_weights, make_learner
 from tdmer.experiment._plan import find_device
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._tasks import make_tasks, spans_ending_at
+from tdmer.models._classifier import Outputs
 from tdmer.ops._batch import prepare
 from tdmer.ops._checks import as_images
 
@@ -49,10 +52,10 @@ class Model:
     def image_shape(self) -> tuple[int, int, int]:
         return self._lineage.image_shape
 
-    @property
+    @cached_property
     def network(self) -> nn.Module:
-        """Maps normalised images to `features` and `logits`."""
-        return self._network
+        """Maps normalised images to `features`, and to the chosen classifier's `logits`."""
+        return self._network if self._head is None else _WithHead(self._network, self._head).eval()
 
     @property
     def transform(self) -> Augment:
@@ -64,9 +67,8 @@ class Model:
         """float32 (N, classes) on the CPU: the softmax of the classifier's outputs."""
         rows = [torch.empty(0, len(self._lineage.class_names))]
         for pixels in self._batches(pictures):
-            outputs = infer(self._network, prepare(pixels.to(self._device), augment=self.transform))
-            logits = outputs.logits if self._head is None else self._head.scores(outputs.features)
-            rows.append(logits.softmax(1).cpu())
+            outputs = infer(self.network, prepare(pixels.to(self._device), augment=self.transform))
+            rows.append(outputs.logits.softmax(1).cpu())
         return torch.cat(rows)
 
     def predict(self, pictures: Pictures) -> list[dict[str, float]]:
@@ -115,6 +117,23 @@ class Model:
                 "Stack pixels into one uint8 (N, C, H, W) tensor."
             )
         return torch.from_numpy(np.array(view_of(image, self._lineage.view))).permute(2, 0, 1)
+
+
+class _WithHead(nn.Module):
+    """A network whose logits come from a head that was fitted to its features."""
+
+    def __init__(self, network: nn.Module, head: Any) -> None:
+        super().__init__()
+        self.network, self._head = network, head
+        for name, value in vars(head).items():  # as buffers, they follow `to` and are saved
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value)
+
+    def forward(self, images: Tensor) -> Outputs:
+        head = copy.copy(self._head)
+        vars(head).update(self.named_buffers(recurse=False))
+        features = self.network(images).features
+        return Outputs(features, head.scores(features))
 
 
 def load_model(
