@@ -12,16 +12,13 @@ from tdmer import __version__
 from tdmer.cli._compress import compress
 from tdmer.cli._demo import demo
 from tdmer.cli._doctor import doctor
+from tdmer.cli._failures import USER_ERROR, explain, one_line
 from tdmer.cli._inspect import inspect
 from tdmer.cli._predict import predict
 from tdmer.cli._report import report
 from tdmer.cli._run import run
 from tdmer.cli._sweep import sweep
-from tdmer.data._dataset import DataError
-from tdmer.experiment._errors import DivergenceError, SettingsError
-from tdmer.tools._errors import ToolError
 
-USER_ERROR = 2
 # typer does not export this class, which it takes from click or, in later releases, its own copy.
 _UsageError: Any = typer.BadParameter.__base__
 
@@ -59,17 +56,17 @@ def dispatch(arguments: Sequence[str] | None) -> NoReturn:
             status = app(arguments or ["--help"], prog_name="tdmer", standalone_mode=False)
     except _UsageError as error:
         _fail(error.format_message(), USER_ERROR)
-    except (SettingsError, DataError, ToolError, MemoryError) as error:
-        _fail(str(error), USER_ERROR)
-    except (DivergenceError, OSError) as error:
-        _fail(str(error), 1)
+    except Exception as error:
+        if (failure := explain(error, command="".join(arguments[:1]))) is None:
+            raise
+        _fail(*failure)
     sys.exit(status or 0)
 
 
 def _show_warning(message: Warning | str, *_source: object, **_options: object) -> None:
-    print("warning:", message, file=sys.stderr)
+    print("warning:", one_line(message), file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print("error:", *message.splitlines(), file=sys.stderr)
+    print("error:", one_line(message), file=sys.stderr)
     sys.exit(status)

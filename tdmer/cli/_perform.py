@@ -15,6 +15,7 @@ from tdmer.experiment._plan import Plan, find_device, make_plan
 from tdmer.experiment._results import Results
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._team import Team, join_team
+from tdmer.tools._output import printable
 
 
 def perform(settings: Settings, *, overwrite: bool, dry_run: bool, quiet: bool = False) -> Results:
@@ -49,7 +50,9 @@ def _train(console: Console, settings: Settings, team: Team, overwrite: bool) ->
     if not has_started:
         console.print("This run had already finished; --overwrite trains it again.")
     print_summary(console, results)
-    console.print(f"The results are in {settings.folder() / RESULTS_FILE}", soft_wrap=True)
+    console.print(
+        printable(f"The results are in {settings.folder() / RESULTS_FILE}"), soft_wrap=True
+    )
     return results
 
 
@@ -60,5 +63,7 @@ def _rehearse(console: Console, settings: Settings, team: Team) -> Forecast:
     print_forecast(console, plan, expected)
     is_taken = any((folder / name).exists() for name in (RESULTS_FILE, CHECKPOINT_FILE))
     note = ", which already holds a run" if is_taken else ""
-    console.print(f"Nothing was written. The results would go to {folder}{note}", soft_wrap=True)
+    console.print(
+        printable(f"Nothing was written. The results would go to {folder}{note}"), soft_wrap=True
+    )
     return expected

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 from PIL import Image
 
+from tdmer.cli._failures import one_line
 from tdmer.data._dataset import DataError
 from tdmer.data._decode import decode, typed_source
 from tdmer.data._files import find_images
@@ -77,7 +78,7 @@ def _readable(files: Sequence[str], read: list[str]) -> Iterator[Image.Image]:
         try:
             image = decode(typed_source(file))
         except DataError as error:
-            print("error:", error, file=sys.stderr)
+            print("error:", one_line(error), file=sys.stderr)
             continue
         read.append(file)
         yield image

@@ -34,6 +34,7 @@ from tdmer.experiment._sweep._submitit import (
     slurm_parameters,
     submit_arrays,
 )
+from tdmer.tools._output import printable
 
 _EXECUTORS = ("local", "submitit-local", "slurm")
 _MOST_PER_DEVICE = 256
@@ -189,4 +190,4 @@ def _summarise(runs: Sequence[SweepRun], states: Sequence[State], folder: Path) 
 
 
 def _say(line: str) -> None:
-    make_console().print(line, soft_wrap=True)
+    make_console().print(printable(line), soft_wrap=True)

@@ -20,8 +20,7 @@ def work(job: Job) -> int:
     import torch
 
     from tdmer.cli._display import make_console, print_summary, show_progress
-    from tdmer.data._dataset import DataError
-    from tdmer.experiment._errors import DivergenceError, SettingsError
+    from tdmer.cli._failures import explain, one_line
     from tdmer.experiment._launch import launch
     from tdmer.experiment._layers import load_settings
     from tdmer.experiment._sweep._state import LOG_FILE, forget_failure, record_failure
@@ -42,12 +41,13 @@ def work(job: Job) -> int:
         settings = load_settings(job.preset, None, job.values)
         watch = partial(show_progress, console)
         print_summary(console, launch(settings, Team(), watch, first_tasks=job.first_tasks))
-    except (SettingsError, DataError, DivergenceError, OSError) as error:
-        print("error:", error)
-        record_failure(job.folder, str(error) or type(error).__name__)
     except Exception as error:
-        traceback.print_exc()
-        record_failure(job.folder, f"{type(error).__name__}: {error}")
+        if failure := explain(error, "run"):
+            print("error:", one_line(failure.message))
+            record_failure(job.folder, failure.message)
+        else:
+            traceback.print_exc()
+            record_failure(job.folder, f"{type(error).__name__}: {error}")
     else:
         return 0
     return 1

@@ -72,9 +72,11 @@ class _Call(data.Dataset):
 
     def __getitem__(self, task: Any) -> Any:
         try:
-            return self._function(task)
+            result = self._function(task)
         except DataError as error:  # the loader would bury its message in a traceback
             return error
+        # Left to the queue's thread, a lack of shared memory would keep the loader waiting forever.
+        return result.share_memory_() if isinstance(result, Tensor) else result
 
 
 def _unchanged(result: Result) -> Result:

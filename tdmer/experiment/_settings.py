@@ -1,6 +1,7 @@
 """Every setting of a run. The command's flags and the keys of a TOML file come from here."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import Field, asdict, dataclass, field, fields
 from pathlib import Path
@@ -31,6 +32,7 @@ _FREE_TO_CHANGE = (
 )
 _EXTENSIBLE = ("learner", "codec")
 _HOW_TO_REGISTER = "One of your own needs @tdmer.register_{}, and --plugin FILE.py in a command"
+_IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
 _LARGEST_SEED = 2**32 - 1
 
 
@@ -279,9 +281,10 @@ class Settings:
 
 
 def _parse_class_order(order: int | str | list[Any]) -> int | list[Any]:
-    """A seed, or a list. Text is split at commas."""
+    """A seed, or a list. Text is split at commas, and may stand in brackets."""
     if isinstance(order, str):
-        entries = [entry.strip() for entry in order.strip("[] ").split(",") if entry.strip()]
+        listed = _IN_BRACKETS.fullmatch(order.strip())
+        entries = [x.strip() for x in (listed[1] if listed else order).split(",") if x.strip()]
         order = int(order) if order.strip().isdecimal() and len(order) < 99 else entries
     if isinstance(order, int):
         if not 0 <= order <= _LARGEST_SEED:
