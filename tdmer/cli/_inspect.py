@@ -1,6 +1,6 @@
 """`tdmer inspect`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,17 +8,20 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from tdmer.cli._display import make_console, make_table
+from tdmer.cli._display import make_console, make_table, print_summary
 from tdmer.experiment._inventory import find_class_order
+from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, user_path
+from tdmer.experiment._results_file import UnusableResults, read_results_file
 from tdmer.memory import ReplayMemory
 from tdmer.tools._choice import describe_codec
 from tdmer.tools._contents import Contents, read_contents
+from tdmer.tools._errors import ToolError
 from tdmer.tools._output import check_output, output_named_after, printable
 from tdmer.tools._sheet import DEFAULT_IMAGES, MOST_IMAGES, draw_sheet
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="Saved codes, a saved memory or a checkpoint.")],
+    file: Annotated[Path, typer.Argument(help="A run's folder, saved codes or a saved memory.")],
     out: Annotated[
         Path | None, typer.Option(help="The contact sheet; NAME-sheet.png.", metavar="FILE")
     ] = None,
@@ -29,15 +32,22 @@ def inspect(
         bool, typer.Option("--overwrite", help="Replace the sheet if it exists.")
     ] = False,
 ) -> None:
-    """Describe a file that tdmer wrote, and draw some of its images."""
-    file = file.expanduser()
+    """Describe a run or a file that tdmer wrote, and draw some of its images."""
+    file, console = user_path(file), make_console()
+    if file.name == RESULTS_FILE and file.is_file():
+        file = file.parent
     sheet = (out or output_named_after(file, "-sheet.png")).expanduser()
     keep = out is None and sheet.exists() and not overwrite  # a second look is no mistake
     if images and not keep:
         check_output(sheet, file, overwrite, (".png",))
-    contents, console = read_contents(file, _names_by_label), make_console()
-    for name, value in _facts(contents):
-        console.print(f"{name:<16}{printable(value)}", soft_wrap=True)
+    if file.is_dir():
+        _print_run(console, file)
+        file /= CHECKPOINT_FILE
+        if not file.exists():
+            console.print(f"There is no {CHECKPOINT_FILE}, so there is no memory to describe")
+            return
+    contents = read_contents(file, _names_by_label)
+    _print_facts(console, _facts(contents))
     _print_classes(console, contents)
     if not images:
         return
@@ -50,7 +60,39 @@ def inspect(
     console.print(printable(outcome), soft_wrap=True)
 
 
+def _print_run(console: Console, folder: Path) -> None:
+    """What a folder tells besides its checkpoint: whether the run has finished, and how well."""
+    if not any((folder / name).exists() for name in (RESULTS_FILE, CHECKPOINT_FILE)):
+        raise ToolError(
+            f"cannot read {folder}: it has neither {RESULTS_FILE} nor {CHECKPOINT_FILE}; "
+            "give the folder of one run, or a file that tdmer saved"
+        )
+    results = None
+    try:
+        results = read_results_file(folder / RESULTS_FILE)
+        config, tasks = results["config"], results["tasks"]
+        state = (
+            f"finished: {config['learner']} on {config['dataset']}, "
+            f"classes: {tasks[-1]['classes']:,}, tasks: {len(tasks):,}"
+        )
+    except FileNotFoundError:
+        state = "not finished; repeat its command to resume it"
+    except UnusableResults as fault:
+        state = f"{RESULTS_FILE} {fault}"
+    _print_facts(console, [("Folder", str(folder)), ("State", state)])
+    if results is not None:
+        print_summary(console, results)
+
+
+def _print_facts(console: Console, facts: Iterable[tuple[str, str]]) -> None:
+    for name, value in facts:
+        console.print(f"{name:<16}{printable(value)}", soft_wrap=True)
+
+
 def _names_by_label(run: dict[str, Any]) -> list[str]:
+    """The earliest checkpoints have no lineage, but none of those comes from `--from`."""
+    if "lineage" in run:
+        return run["lineage"]["class_names"]
     names = run["inventory"]["class_names"]
     return [names[number] for number in find_class_order(run["config"]["class_order"], names)]
 

@@ -21,6 +21,10 @@ PARTIAL_FILES = ".tdmer-*.partial"
 RESTORE = "Restore it from a copy, or save it again."
 UPGRADE = "It may come from a newer release, so upgrade tdmer."
 _FOREIGN = "it is not a tdmer file. Pass a file that tdmer saved."
+_RUN_FILES = {  # by kind
+    "checkpoint": "it is a run's checkpoint. Open the run with tdmer.load_model or tdmer inspect.",
+    "first-task": "it holds weights that a sweep's runs share. Use one of those runs instead.",
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -94,6 +98,11 @@ def check_names(entries: Any, expected: Collection[str], what: str) -> None:
         raise ValueError(f"it has unknown {what} {unknown}. {UPGRADE}")
     if missing := sorted(set(expected) - entries.keys()):
         raise ValueError(f"it lacks the {what} {missing}. {RESTORE}")
+
+
+def wrong_kind(kind: object, wanted: str) -> ValueError:
+    """Only a kind that this release does not write is a reason to upgrade."""
+    return ValueError(_RUN_FILES.get(str(kind), f"it holds {kind!r}, not {wanted}. {UPGRADE}"))
 
 
 def _check_signature(path: Path) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs import Codes
-from tdmer.codecs._files import METADATA_KEY, UPGRADE, Record, open_record
+from tdmer.codecs._files import METADATA_KEY, Record, open_record, wrong_kind
 from tdmer.memory import ReplayMemory
 from tdmer.tools._errors import ToolError
 
@@ -77,7 +77,7 @@ def _open_store(record: Record) -> Codes | ReplayMemory | None:
     if kind == ReplayMemory._kind:
         return ReplayMemory._from_record(record, _CPU)
     if kind != "checkpoint":
-        raise ValueError(f"it holds {kind!r}, not codes, a memory or a checkpoint. {UPGRADE}")
+        raise wrong_kind(kind, "codes, a memory or a checkpoint")
     if fields.get("memory") is None:
         return None
     own = {
