@@ -14,9 +14,10 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tdmer.cli._comparison import print_comparison
-from tdmer.cli._display import make_console
+from tdmer.cli._display import describe_remainder, make_console
 from tdmer.codecs import Codes
 from tdmer.codecs._registry import CODECS
+from tdmer.data._dataset import DataOptions
 from tdmer.experiment._errors import require_known
 from tdmer.experiment._plan import find_device
 from tdmer.ops._backends import backend_name
@@ -44,6 +45,18 @@ def compress(
     ] = None,
     split: Annotated[
         str | None, _flag("Data", "train (the default), val or test, if the data has splits")
+    ] = None,
+    labels: Annotated[
+        Path | None, _flag("Data", "Table that gives each image file's label", metavar="FILE")
+    ] = None,
+    label_column: Annotated[
+        str | None, _flag("Data", "Name or number of the labels' column", metavar="NAME")
+    ] = None,
+    class_depth: Annotated[
+        int | None,
+        _flag(
+            "Data", "Level of nested folders that names the classes", metavar="N", min=1, max=100
+        ),
     ] = None,
     image_size: Annotated[
         int | None, _flag("Data", "Side of an image in pixels; by the data", metavar="N")
@@ -99,7 +112,16 @@ def compress(
     target, console = find_device(device), make_console()
     path = path.expanduser()
     out = (out or output_named_after(path, "-codecs.png" if compare else ".tdmer")).expanduser()
-    open_images = partial(open_image_set, path, dataset, split, image_size, workers)
+    options = DataOptions(
+        path,
+        image_size,
+        skip_damaged=skip_damaged,
+        workers=workers,
+        labels=labels and labels.expanduser(),
+        label_column=label_column,
+        class_depth=class_depth,
+    )
+    open_images = partial(open_image_set, options, dataset, split)
 
     if compare:
         for flag, value in {"codec": codec, "ratio": ratio, **dials}.items():
@@ -159,6 +181,8 @@ def _print_source(console: Console, path: Path, found: ImageSet, complaints: Seq
     side, split = found.shape[-1], f", {found.split} split only" if found.split else ""
     classes = "no labels" if found.class_names is None else f"classes: {len(found.class_names):,}"
     lines = [f"{path}: read as {found.layout}{split}; images: {len(found):,}, {classes}"]
+    if found.found is not None:
+        lines += [f"Found {found.found.layout}", *describe_remainder(found.found)]
     lines += [f"Skipping: {complaint}" for complaint in complaints]
     view = "" if found.short_side is None else f", the centre at a short side of {found.short_side}"
     lines.append(f"Size: {side}×{side} RGB{view}")

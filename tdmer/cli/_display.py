@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,15 +12,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from tdmer.data._dataset import Found, some
 from tdmer.experiment._checkpoint import Position
 from tdmer.experiment._forecast import Forecast
+from tdmer.experiment._inventory import count_images
 from tdmer.experiment._monitor import Monitor
 from tdmer.experiment._plan import Plan
 from tdmer.experiment._results import CLASSIFIERS, Results, TaskResult
 from tdmer.learners._base import Stage, Task
 from tdmer.ops._backends import backend_name
+from tdmer.tools._output import printable
 
 LOG_INTERVAL_SECONDS = 20
+_SHOWN_CLASSES = 10
 
 
 def make_console(quiet: bool = False) -> Console:
@@ -47,13 +52,40 @@ def _print_heading(console: Console, plan: Plan) -> None:
         f"backbone: {settings.backbone}, device: {plan.device}, "
         f"backend: {backend_name(plan.device)}"
     )
+    for line in _describe_data(plan):
+        console.print(printable(line), soft_wrap=True)
     if settings.validation:
         console.print(
             f"Validation: {100 * settings.validation:g}% of the training images are held out and "
             "scored. The test images are not used."
         )
     if skipped := plan.inventory.skipped:
-        console.print(f"Skipping {len(skipped):,} damaged images")
+        line = f"Skipping {len(skipped):,} damaged or unreadable images: {some(skipped)}"
+        console.print(printable(line), soft_wrap=True)
+    for warning in plan.warnings:
+        warnings.warn(printable(warning), stacklevel=1)
+
+
+def _describe_data(plan: Plan) -> Iterator[str]:
+    settings, dataset, found = plan.settings, plan.dataset, plan.dataset.found
+    yield f"Data: {settings.data or settings.dataset}, with {found.layout}"
+    classes = sorted(plan.class_order)
+    names = some([dataset.class_names[number] for number in classes], most=_SHOWN_CLASSES)
+    among = f" of {len(dataset.class_names):,}" if len(classes) < len(dataset.class_names) else ""
+    yield f"Classes ({len(classes):,}{among}): {names}"
+    train, test = map(sum, count_images(dataset, classes))
+    scored = "validation" if settings.validation else "test"
+    is_held_out = "holdout" in found.used and not settings.validation
+    origin = f" (no test split, so {100 * settings.holdout:g}% are held out)" if is_held_out else ""
+    yield f"Images: {train:,} training, {test:,} {scored}{origin}"
+    yield from describe_remainder(found)
+    if len(found.test_splits) > 1 and settings.test_split is None:
+        yield f"--test-split chooses among {some(found.test_splits)}."
+
+
+def describe_remainder(found: Found) -> list[str]:
+    """What was not read, and how else the data could be."""
+    return [*(f"Passed over {what}" for what in found.passed_over), *found.hints]
 
 
 def print_summary(console: Console, results: Results) -> None:

@@ -1,9 +1,10 @@
 """What the trainer needs from a data set."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,19 +12,32 @@ from torch import Tensor
 from tdmer import Augment
 
 SMALL_SIDE = 64  # up to this, images are treated like CIFAR's rather than like ImageNet's
-TEST_SPLITS = ("val", "validation", "valid", "test")  # by preference: "test" often has no labels
+SHOWN = 5  # examples in a message
+# By preference.
+LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "class_name", "category", "target")
 
 
 class DataError(Exception):
     """A data set is missing, damaged or not what it was said to be."""
 
 
+def some(names: Collection[str], total: int | None = None, most: int = SHOWN) -> str:
+    """The first few, and how many more there are."""
+    more = (total or len(names)) - most
+    return ", ".join(islice(names, most)) + (f" and {more:,} more" if more > 0 else "")
+
+
+def column_key(name: str) -> str:
+    """The same for "Class Name" and "class_name"."""
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
 @dataclass(frozen=True)
 class DataOptions:
     """How to open a data set.
 
-    `class_names` fixes the classes and their numbers, even if some no longer have any files.
-    Those in `learnt` may have test images alone.
+    A resumed run gives its `class_names` and `layout`, which hold even if files have gone since.
+    The classes in `learnt` may have test images alone.
     """
 
     folder: Path | None = None
@@ -33,6 +47,41 @@ class DataOptions:
     workers: int = 0
     class_names: Sequence[str] | None = None
     learnt: Sequence[str] = ()
+    labels: Path | None = None
+    label_column: str | None = None
+    class_depth: int | None = None
+    test_split: str | None = None
+    layout: Mapping[str, Any] | None = None  # the `record` of what was found
+
+    @property
+    def resumes_unrecorded(self) -> bool:
+        """Whether the run began before layouts were recorded, and so under simpler rules."""
+        return self.class_names is not None and self.layout is None
+
+
+@dataclass(frozen=True)
+class Found:
+    """How a data set was read."""
+
+    layout: str = "the data set's own classes and splits"
+    passed_over: Sequence[str] = ()
+    hints: Sequence[str] = ()  # other ways to read it
+    warnings: Sequence[str] = ()
+    test_splits: Sequence[str] = ()  # that `test_split` could name, the default first
+    used: Collection[str] = ()  # those of `LAYOUT_OPTIONS` that apply to it
+    record: Mapping[str, Any] = field(default_factory=dict)  # JSON
+
+
+LAYOUT_OPTIONS = ("labels", "label_column", "class_depth", "test_split", "holdout")
+
+
+def unused_options(options: DataOptions, found: Found) -> list[str]:
+    """A warning for each that was given in vain."""
+    return [
+        f"--{name.replace('_', '-')} has no effect on data with {found.layout}"
+        for name in LAYOUT_OPTIONS
+        if name not in found.used and getattr(options, name) != getattr(DataOptions, name)
+    ]
 
 
 class LabelledImages(NamedTuple):
@@ -70,6 +119,7 @@ class Dataset:
     augment: Augment
     train: Split
     test: Split
+    found: Found = field(default_factory=Found)
 
     @property
     def test_transform(self) -> Augment:

@@ -3,18 +3,21 @@
 import io
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from tdmer.data._dataset import DataError
 from tdmer.ops._augment import draw_resized_boxes
 
 MAX_PIXELS = 150_000_000
+MAX_METADATA_BYTES = 64 << 20  # of a PNG's text or colour profile, unpacked
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 
 
@@ -38,10 +41,17 @@ class View(NamedTuple):
     short_side: int | None  # None refuses an image that is not `size` square already
 
 
-def open_header(file: Path | io.BytesIO) -> Image.Image:
+@contextmanager
+def open_header(file: Path | io.BytesIO) -> Iterator[Image.Image]:
     """Recognise the format by the content, whatever the name says."""
     Image.init()
-    return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+    # Pillow's own limit is 1 MB, which a photo editor's history exceeds. It has no argument for it.
+    usual, PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_CHUNK, MAX_METADATA_BYTES
+    try:
+        with Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+            yield image
+    finally:
+        PngImagePlugin.MAX_TEXT_CHUNK = usual
 
 
 def decode(source: Source) -> Image.Image:
@@ -67,10 +77,27 @@ def decode(source: Source) -> Image.Image:
         raise DataError(f"{name} cannot be read: permission denied") from error
     except IsADirectoryError as error:
         raise DataError(f"{name} is a folder, not an image") from error
-    except UnidentifiedImageError as error:
-        raise DataError(f"{name} is not an image in a known format") from error
     except Exception as error:  # Pillow's parsers raise many kinds
-        raise DataError(f"{name} is a damaged image ({error})") from error
+        raise DataError(f"{name} {_fault(content, error)}") from error
+
+
+def _fault(content: Path | bytes, error: Exception) -> str:
+    if _is_heic(content):
+        return "is a HEIC image, which tdmer cannot read; convert it to JPEG or PNG"
+    if isinstance(error, UnidentifiedImageError):
+        return "is not an image in a known format"
+    if "MAX_TEXT" in str(error):
+        return f"is past the limit of {MAX_METADATA_BYTES >> 20} MiB of metadata"
+    return f"is a damaged image ({error})"
+
+
+def _is_heic(content: Path | bytes) -> bool:
+    """By the brands in its first box, since phones also export HEIC under the name .jpg."""
+    with suppress(OSError, ValueError):
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+            start = file.read(40)
+        return start[4:8] == b"ftyp" and any(brand in start for brand in _HEIC_BRANDS)
+    return False
 
 
 def centre_view(source: Source, view: View) -> Image.Image:

@@ -1,8 +1,10 @@
 """A split whose images stay encoded, in files or in Parquet cells, until they are read."""
 
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -33,6 +35,7 @@ class EncodedSplit:
     view: View
     workers: int = 0
     trusted: bool = False  # not worth decoding in advance
+    checksums: np.ndarray | None = None  # of each row's bytes, where `without_faults` has read them
 
     def read(self, rows: Tensor) -> Tensor:
         images = torch.empty(len(rows), 3, self.view.size, self.view.size, dtype=torch.uint8)
@@ -45,18 +48,39 @@ class EncodedSplit:
         jobs = (Job(group, self.view) for group in self._groups(rows))
         return in_workers(render, jobs, self.workers if len(rows) > GROUP else 0)
 
-    def without_faults(self, rows: Tensor, workers: int) -> tuple["EncodedSplit", dict[str, str]]:
-        """Decode `rows`. Returns the split without those that fail, and complaints by name."""
-        keep = torch.ones(len(self.classes), dtype=torch.bool)
+    def without_faults(
+        self, rows: Tensor, workers: int, left_out: Collection[str] = ()
+    ) -> tuple["EncodedSplit", dict[str, str]]:
+        """Decode `rows`. Returns the split without those that fail, and complaints by name.
+
+        The images named in `left_out` go too, with no complaint.
+        """
+        keep = np.ones(len(self.classes), dtype=bool)
+        checksums = np.zeros(len(self.classes), dtype=np.uint32)
         complaints = {}
-        for index, faults in enumerate(in_workers(find_faults, self._groups(rows), workers)):
-            for position, name, complaint in faults:
-                keep[rows[index * GROUP + position]] = False
+        examined = chain.from_iterable(in_workers(_examine, self._groups(rows), workers))
+        for row, (name, complaint, checksum) in zip(rows.tolist(), examined, strict=True):
+            keep[row], checksums[row] = not complaint and name not in left_out, checksum
+            if complaint:
                 complaints[name] = complaint
-        kept = replace(self, numbers=self.numbers[keep.numpy()], classes=self.classes[keep])
+        numbers, classes = self.numbers[keep], self.classes[torch.from_numpy(keep)]
+        kept = replace(self, numbers=numbers, classes=classes, checksums=checksums[keep])
         return kept, complaints
 
     def _groups(self, rows: Tensor) -> Iterator[list[Source]]:
         sources = self.sources.scan(self.numbers[rows.numpy()])
         while group := list(islice(sources, GROUP)):
             yield group
+
+
+def _examine(sources: Sequence[Source]) -> list[tuple[str, str | None, int]]:
+    """Each image's name, its fault if it has one, and otherwise the checksum of its bytes."""
+    faults = {position: complaint for position, _, complaint in find_faults(sources)}
+    return [
+        (name, faults.get(position), 0 if position in faults else _checksum(content))
+        for position, (name, content) in enumerate(sources)
+    ]
+
+
+def _checksum(content: Path | bytes | None) -> int:
+    return zlib.crc32(content.read_bytes() if isinstance(content, Path) else content or b"")

@@ -1,95 +1,126 @@
-"""Images in a folder per class."""
+"""The user's own images, with their classes from folders or from a table."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from tdmer.data._dataset import TEST_SPLITS, DataError, DataOptions, Dataset
-from tdmer.data._files import FileSources, find_images, holds_images, plain_name, subfolders
-from tdmer.data._holdout import held_out
-from tdmer.data._protocols import Listing, assemble, protocol_for, required_folder
-
-
-class ClassFolders:
-    """The sub-folders of `root` by class name. A missing `root` has none."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._folders: dict[str, list[Path]] = {}  # several if names differ only in Unicode form
-        for folder in subfolders(root) if root.is_dir() else []:
-            self._folders.setdefault(plain_name(folder.name), []).append(folder)
-        self.names = sorted(self._folders)
-
-    def names_with_images(self) -> list[str]:
-        return [name for name in self.names if any(self.images(name))]
-
-    def images(self, name: str) -> Iterator[str]:
-        """A class's paths, relative to `root`."""
-        for folder in self._folders.get(name, []):
-            yield from (f"{folder.name}/{path}" for path in find_images(folder))
-
-    def listing(self, names: Sequence[str]) -> Listing:
-        return list_files(self.root, (list(self.images(name)) for name in names))
-
-
-def list_files(root: Path, paths_by_class: Iterable[Sequence[str]]) -> Listing:
-    sources, counts = FileSources(root), []
-    for paths in paths_by_class:
-        sources.extend(paths)
-        counts.append(len(paths))
-    return Listing(sources, np.arange(sum(counts)), np.repeat(np.arange(len(counts)), counts))
+from tdmer.data._by_class import ByClass, assemble_files
+from tdmer.data._class_folders import ClassFolders, open_splits
+from tdmer.data._dataset import DataError, DataOptions, Dataset, some
+from tdmer.data._files import describe_entry, entries, plain_name, refuse_broken_links
+from tdmer.data._labelled import open_labelled, open_with_evident_table
+from tdmer.data._layout import Layout, NoClassFolders, find_layout, unrecorded_layout
+from tdmer.data._notes import Notes
+from tdmer.data._protocols import required_folder
+from tdmer.data._split_names import is_generic
 
 
 def open_folder(options: DataOptions) -> Dataset:
-    """`train/<class>/` with `val/` or `test/`, or else a hold-out from the class folders."""
+    """A table is used unasked only where the folders give no classes to tell apart."""
     root = required_folder(options, "a folder per class, or train/ and val/")
-    train_folders, test_folders = _find_splits(root, resuming=options.class_names is not None)
-    names = options.class_names or _class_names(train_folders, test_folders, options.learnt)
-    if test_folders is None:
-        train, test = _hold_out(train_folders, names, options.holdout)
+    if options.labels is not None or "tables" in (options.layout or ()):
+        return open_labelled(root, options)
+    notes = Notes(root)
+    if options.class_names is not None:
+        layout = Layout(**options.layout) if options.layout else unrecorded_layout(root)
+        return _open_classes(root, layout, options, notes)
+    try:
+        dataset = _open_classes(root, find_layout(root, options, notes), options, notes)
+    except NoClassFolders:
+        if labelled := open_with_evident_table(root, options):
+            return labelled
+        raise
+    name, *others = dataset.class_names
+    if others or options.class_depth or (options.learnt and not is_generic(name)):
+        return dataset
+    return open_with_evident_table(root, options) or dataset
+
+
+def _open_classes(root: Path, layout: Layout, options: DataOptions, notes: Notes) -> Dataset:
+    roots = [root / path for path in (layout.train, layout.test) if path is not None]
+    _pass_over_surroundings(root, roots, notes)
+    splits = open_splits(roots, options, notes)
+    insides = (layout.train_inside, layout.test_inside)
+    train, *tests = _name_classes(
+        [_group(x, inside, options, notes) for x, inside in zip(splits, insides, strict=False)],
+        known={*(options.class_names or ()), *options.learnt},
+    )
+    names = options.class_names or _class_names(train, tests, roots, options.learnt)
+    for name in sorted({*train} - {*names}):
+        notes.pass_over("classes that came after the run began", name)
+    if layout.train_inside:
+        for name in splits[0].names:
+            _pass_over_surroundings(roots[0] / name, [roots[0] / name / x for x in insides], notes)
     else:
-        train, test = train_folders.listing(names), test_folders.listing(names)
-    return assemble(names, train, test, protocol_for(train, options.image_size), options)
+        _offer_deeper_classes(train, notes)
+
+    def place(folder: str, inside: str) -> str:
+        return plain_name(Path(folder, *["*"] * (options.class_depth or 1), inside).as_posix())
+
+    words = f"training classes in {place(layout.train, layout.train_inside)}"
+    if layout.test is not None:
+        words += f", test classes in {place(layout.test, layout.test_inside)}"
+    used = ["class_depth", "test_split" if tests else "holdout"]
+    found = notes.found(words, used, layout._asdict())
+    test = (roots[1], tests[0]) if tests else None
+    return assemble_files(names, (roots[0], train), test, options, found)
 
 
-def _find_splits(root: Path, resuming: bool) -> tuple[ClassFolders, ClassFolders | None]:
-    children = {folder.name.lower(): folder for folder in subfolders(root)}
-    train = ClassFolders(children.get("train", root / "train"))
-    tests = [ClassFolders(children[name]) for name in TEST_SPLITS if name in children]
-    test = next((split for split in tests if split.names), None)
-    if test is not None and (train.names or resuming):
-        return train, test
-    if not train.names or holds_images(train.root):  # then "train" is a class, if it is there
-        return ClassFolders(root), None
-    if any(split.root.name.lower() != "test" and holds_images(split.root) for split in tests):
-        raise DataError(
-            f"the images in {tests[0].root} need a folder per class, as in {train.root}"
-        )
-    return train, None
+def _group(split: ClassFolders, inside: str, options: DataOptions, notes: Notes) -> ByClass:
+    """The images by the path of their class's folder."""
+    depth = 1 if inside else options.class_depth or 1
+    groups: dict[str, list[str]] = {}
+    for name in split.names:
+        paths = list(split.images(name, inside))
+        if not paths:
+            notes.pass_over("folders without images", split.root / name)
+        for path in paths:
+            folder = name if depth == 1 else plain_name("/".join(path.split("/")[:-1][:depth]))
+            groups.setdefault(folder, []).append(path)
+    if options.class_names is None:
+        above = {parent for paths in groups.values() for parent in Path(paths[0]).parents}
+        for folder_above in sorted(x for x in above if len(x.parts) < depth):
+            refuse_broken_links(split.root / folder_above)
+    return groups
+
+
+def _name_classes(splits: Sequence[ByClass], known: Collection[str]) -> list[ByClass]:
+    """By their folders' names, but by path where two have one name: Apple/Red and Pepper/Red."""
+    last = {folder: folder.rpartition("/")[2] for split in splits for folder in split}
+    counts = Counter(last.values())
+    names = {x: name if counts[name] == 1 and x not in known else x for x, name in last.items()}
+    return [{names[folder]: paths for folder, paths in split.items()} for split in splits]
 
 
 def _class_names(
-    train: ClassFolders, test: ClassFolders | None, learnt: Sequence[str]
+    train: ByClass, tests: Sequence[ByClass], roots: Sequence[Path], learnt: Sequence[str]
 ) -> list[str]:
-    names = train.names_with_images()
-    if not names:
-        raise DataError(f"{train.root} has no folder with images; it needs one for each class")
-    only_tested = set() if test is None else set(test.names_with_images()) - set(names)
-    if test is not None and (unknown := sorted(only_tested - set(learnt))):
+    if not train:
+        raise NoClassFolders(f"{roots[0]} has no folder with images; it needs one for each class")
+    only_tested = {name for test in tests for name in test} - {*train}
+    if unknown := sorted(only_tested - {*learnt}):
         raise DataError(
-            f"{test.root} has classes with no images in {train.root}: {', '.join(unknown)}; "
+            f"{roots[1]} has classes with no images in {roots[0]}: {some(unknown)}; "
             "a class's folders must have the same name"
         )
-    return [*names, *sorted(only_tested)]
+    return [*sorted(train), *sorted(only_tested)]
 
 
-def _hold_out(folders: ClassFolders, names: Sequence[str], share: float) -> tuple[Listing, Listing]:
-    masks = []
+def _pass_over_surroundings(root: Path, used: Sequence[Path], notes: Notes) -> None:
+    """All that lies beside the way from `root` to the folders in the `used` ones."""
+    way = {x for path in used for x in (path, *path.parents) if x.is_relative_to(root)}
+    for folder in sorted(x for x in way if x.is_dir()):
+        for entry in entries(folder):
+            kind = describe_entry(entry)
+            if Path(entry) not in way and not (kind == "folders" and folder in used):
+                notes.pass_over(kind, Path(entry))
 
-    def images(name: str) -> list[str]:
-        paths = list(folders.images(name))
-        masks.append(held_out(name, list(map(plain_name, paths)), share))
-        return paths
 
-    return list_files(folders.root, map(images, names)).divide(np.concatenate(masks))
+def _offer_deeper_classes(train: ByClass, notes: Notes) -> None:
+    folders = {path.rpartition("/")[0] for paths in train.values() for path in paths}
+    if len(folders) > len(train):
+        depth = 1 + max(folder.count("/") for folder in folders)
+        notes.hints.append(
+            f"The training images lie in {len(folders):,} folders; "
+            f"--class-depth {depth} makes each of them a class."
+        )

@@ -1,20 +1,29 @@
 """Any labelled image data set in Hugging Face's Parquet files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tdmer.data._dataset import TEST_SPLITS, DataError, DataOptions, Dataset
+from tdmer.data._dataset import LABEL_COLUMNS, DataError, DataOptions, Dataset, column_key, some
 from tdmer.data._files import is_clutter
 from tdmer.data._holdout import held_out
+from tdmer.data._notes import Notes
 from tdmer.data._parquet import ParquetSources, feature, read_labels, read_schema
 from tdmer.data._protocols import Listing, assemble, protocol_for, required_folder
+from tdmer.data._split_names import (
+    TRAIN_WORDS,
+    USUAL_TESTS,
+    SplitName,
+    by_preference,
+    require_split,
+)
 
 _IMAGE_COLUMNS = ("image", "img")
-_LABEL_COLUMNS = ("label", "fine_label", "labels", "class")
 
 
 class _Table:
@@ -38,14 +47,25 @@ class _Table:
 
 def open_parquet(options: DataOptions) -> Dataset:
     """A folder of files named after their splits, or a hold-out from the training files."""
-    train_paths, test_paths = _find_files(options)
-    columns = _choose_columns(train_paths[0])
+    notes, splits = _find_files(options)
+    record = options.layout or _decide(splits, options, notes)
+    train_paths, columns = splits.get(record["train"]), (record["images"], record["labels"])
+    if train_paths is None:
+        raise _nothing_to_train_on(notes.root)
+    for split in sorted(splits.keys() - {record["train"], record["test"]}):
+        for path in splits[split]:
+            notes.pass_over("Parquet files", path)
+    test_paths = splits.get(record["test"], [])
     table = _Table(train_paths, *columns)
     names = options.class_names or table.names
     if not names:
         raise DataError(f"{train_paths[0]} has no rows")
     train = table.listing(names)
-    if test_paths:
+    words = f"classes from column {record['labels']} of {some([*map(notes.name, train_paths)])}"
+    if record["test"] is not None:
+        if not test_paths:
+            raise DataError(f"{notes.root} has lost its {record['test']} files; restore them")
+        words += f", test images in {some([*map(notes.name, test_paths)])}"
         test_table = _Table(test_paths, *columns)
         unknown = sorted(set(test_table.names) - set(names))
         if unknown and options.class_names is None:
@@ -59,47 +79,83 @@ def open_parquet(options: DataOptions) -> Dataset:
             members = np.flatnonzero(train.classes == place)
             for_test[members] = held_out(name, list(map(str, range(len(members)))), options.holdout)
         train, test = train.divide(for_test)
-    return assemble(names, train, test, protocol_for(train, options.image_size), options)
+    found = notes.found(words, ["label_column", "test_split" if test_paths else "holdout"], record)
+    return assemble(names, train, test, protocol_for(train, options.image_size), options, found)
 
 
-def _find_files(options: DataOptions) -> tuple[list[Path], list[Path]]:
+def _find_files(options: DataOptions) -> tuple[Notes, dict[str, list[Path]]]:
+    """The files by the word that names their split, which is empty where there is none."""
     if options.folder is not None and options.folder.is_file():
-        return [options.folder], []
+        return Notes(options.folder.parent), {"": [options.folder]}
     root = required_folder(options, "the Parquet files")
-    splits: dict[str | None, list[Path]] = {}
+    splits: dict[str, list[Path]] = {}
     for path in sorted(root.rglob("*")):
         relative = path.relative_to(root)
         if path.suffix.lower() == ".parquet" and not any(map(is_clutter, relative.parts)):
-            words = reversed(re.findall("[a-z]+", str(relative).lower()))
-            split = next((word for word in words if word in ("train", *TEST_SPLITS)), None)
-            splits.setdefault(split, []).append(path)
-    train = splits.get("train") or splits.get(None)
+            if options.resumes_unrecorded:
+                words = reversed(re.findall("[a-z]+", str(relative).lower()))
+                split = next((word for word in words if word in ("train", *USUAL_TESTS)), None)
+            else:
+                split = SplitName.of(str(relative)).word
+            splits.setdefault(split or "", []).append(path)
+    return Notes(root), splits
+
+
+def _nothing_to_train_on(root: Path) -> DataError:
+    return DataError(f"{root} holds no Parquet files to train on, such as train-0.parquet")
+
+
+def _decide(splits: Mapping[str, list[Path]], options: DataOptions, notes: Notes) -> dict[str, Any]:
+    """The splits and the columns to use, which a resumed run takes over."""
+    alone = [split for split in splits if len(splits) == 1 and split not in USUAL_TESTS]
+    train = next((split for split in (*TRAIN_WORDS, "", *alone) if split in splits), None)
     if train is None:
-        raise DataError(f"{root} holds no Parquet files to train on, such as train-0.parquet")
-    if len(parents := sorted({str(path.parent) for path in train})) > 1:
+        raise _nothing_to_train_on(notes.root)
+    if len(parents := sorted({str(path.parent) for path in splits[train]})) > 1:
         raise DataError(
             f"there are training files in {', '.join(parents)}; give --data one of them"
         )
-    tests = (splits[name] for name in TEST_SPLITS if name in splits)
-    return train, next(tests, [])
+    images, labels = _choose_columns(splits[train][0], options)
+    tests = notes.test_splits = [
+        split
+        for split in by_preference(splits.keys() - {train})
+        if split in USUAL_TESTS or labels in read_schema(splits[split][0]).names
+    ]
+    wanted = options.test_split
+    test = next(iter(tests), None) if wanted is None else require_split(wanted, tests)
+    return {"train": train, "test": test, "images": images, "labels": labels}
 
 
-def _choose_columns(path: Path) -> tuple[str, str]:
+def _choose_columns(path: Path, options: DataOptions) -> tuple[str, str]:
     schema = read_schema(path)
     images = [field.name for field in schema if _holds_bytes(field.type)]
-    labels = [name for name in schema.names if "names" in feature(schema, name)]
-    labels = labels or [field.name for field in schema if _holds_labels(field.type)]
-
-    def choose(role: str, candidates: list[str], usual: Sequence[str]) -> str:
-        chosen = [name for name in usual if name in candidates][:1] or candidates
-        if len(chosen) != 1:
+    images = [name for name in _IMAGE_COLUMNS if name in images][:1] or images
+    labels = _label_columns(schema, options)
+    for role, found, remedy in (
+        ("images", images, f"name that column {_IMAGE_COLUMNS[0]!r}"),
+        ("labels", labels, "give one of these to --label-column"),
+    ):
+        if len(found) != 1:
             raise DataError(
                 f"cannot tell which column of {path} holds the {role}: it has "
-                f"{', '.join(schema.names)}; name that column {usual[0]!r}"
+                f"{', '.join(schema.names)}; {remedy}"
             )
-        return chosen[0]
+    return images[0], labels[0]
 
-    return choose("images", images, _IMAGE_COLUMNS), choose("labels", labels, _LABEL_COLUMNS)
+
+def _label_columns(schema: pa.Schema, options: DataOptions) -> list[str]:
+    """The best candidates. One with a usual name wins even if its values turn out unfit."""
+    if (wanted := options.label_column) is not None:
+        numbered = [name for number, name in enumerate(schema.names, 1) if str(number) == wanted]
+        alike = [name for name in schema.names if column_key(name) == column_key(wanted)]
+        return [wanted] if wanted in alike else alike or numbered
+    declared = [name for name in schema.names if "names" in feature(schema, name)]
+    fit = declared or [field.name for field in schema if _holds_labels(field.type)]
+    usual = [name for name in LABEL_COLUMNS if name in fit]
+    if not options.resumes_unrecorded:
+        for among in (fit, declared or schema.names):
+            usual += [x for name in LABEL_COLUMNS for x in among if column_key(x) == name]
+    return usual[:1] or fit
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
@@ -119,8 +175,15 @@ def _read_classes(
 ) -> tuple[dict[str, int | str], np.ndarray]:
     """The label value of each class name that occurs, and each row's place among those names."""
     labels = read_labels(path, image_column, label_column)
+    kind = labels.type
+    if pa.types.is_floating(kind) or pa.types.is_boolean(kind) or pa.types.is_decimal(kind):
+        with suppress(pa.ArrowException):  # a safe cast refuses fractions and NaN
+            labels = labels.cast(pa.int64())
     if not _holds_labels(labels.type) or labels.null_count:
-        raise DataError(f"{path} needs an integer or a name in every row of {label_column!r}")
+        raise DataError(
+            f"{path} needs a whole number or a name in every row of {label_column!r}; "
+            "--label-column chooses another column"
+        )
     distinct, rows = np.unique(labels.to_numpy(), return_inverse=True)
     values = distinct.tolist()
     names = feature(read_schema(path), label_column).get("names")

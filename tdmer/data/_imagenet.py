@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tdmer.data._dataset import DataError, DataOptions, Dataset
-from tdmer.data._folder import ClassFolders, list_files
+from tdmer.data._class_folders import ClassFolders, list_files, open_splits
+from tdmer.data._dataset import DataError, DataOptions, Dataset, Found
+from tdmer.data._files import refuse_broken_links
+from tdmer.data._notes import Notes
 from tdmer.data._protocols import (
     BRIGHTNESS,
     PHOTO_SIZE,
@@ -38,7 +40,7 @@ ALL = Subset("imagenet1k", range(CLASSES), ("n01440764", "n15075141"), BRIGHTNES
 def open_imagenet(subset: Subset, options: DataOptions) -> Dataset:
     """From a folder with all thousand classes, or with just the subset's."""
     root = required_folder(options, "ImageNet's train/ and val/")
-    train, test = ClassFolders(root / "train"), ClassFolders(root / "val")
+    train, test, notes = _open_splits(root, options)
     names = options.class_names
     if names is None:
         names = _choose(subset, train)
@@ -46,7 +48,8 @@ def open_imagenet(subset: Subset, options: DataOptions) -> Dataset:
             raise DataError(f"{test.root} needs a folder per WordNet id, as in {train.root}")
     size = PHOTO_SIZE if options.image_size is None else options.image_size
     protocol = resized_crops(size, subset.brightness)
-    return assemble(names, train.listing(names), test.listing(names), protocol, options)
+    listings = train.listing(names), test.listing(names)
+    return assemble(names, *listings, protocol, options, _found(notes))
 
 
 def open_tiny_imagenet(options: DataOptions) -> Dataset:
@@ -54,7 +57,7 @@ def open_tiny_imagenet(options: DataOptions) -> Dataset:
     root = required_folder(options, "Tiny-ImageNet")
     if (root / "tiny-imagenet-200").is_dir():
         root /= "tiny-imagenet-200"
-    train, sorted_test = ClassFolders(root / "train"), ClassFolders(root / "val")
+    train, sorted_test, notes = _open_splits(root, options)
     names = options.class_names or train.names
     if not names:
         raise DataError(f"{root} has no train/<id>/images; give --data the unpacked archive")
@@ -63,7 +66,22 @@ def open_tiny_imagenet(options: DataOptions) -> Dataset:
     else:
         test = _annotated(root / "val", names, resuming=options.class_names is not None)
     protocol = padded_crops(TINY_SIZE if options.image_size is None else options.image_size)
-    return assemble(names, train.listing(names), test, protocol, options)
+    return assemble(names, train.listing(names), test, protocol, options, _found(notes))
+
+
+def _open_splits(root: Path, options: DataOptions) -> tuple[ClassFolders, ClassFolders, Notes]:
+    roots, notes = [root / "train", root / "val"], Notes(root)
+    for split in roots:
+        if options.class_names is None and split.is_dir():
+            refuse_broken_links(split)
+    if (root / "test").is_dir():
+        notes.pass_over("folders", root / "test")
+    train, test = open_splits(roots, options, notes)
+    return train, test, notes
+
+
+def _found(notes: Notes) -> Found:
+    return notes.found("training images in train, test images in val", (), {})
 
 
 def _choose(subset: Subset, train: ClassFolders) -> list[str]:

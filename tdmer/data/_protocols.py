@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tdmer import Augment
-from tdmer.data._dataset import SMALL_SIDE, DataError, DataOptions, Dataset
+from tdmer.data._dataset import SMALL_SIDE, DataError, DataOptions, Dataset, Found
 from tdmer.data._decode import View, decode
 from tdmer.data._encoded import EncodedSplit, Sources
 
@@ -66,14 +66,19 @@ def protocol_for(train: Listing, size: int | None) -> Protocol:
 
 
 def assemble(
-    names: Sequence[str], train: Listing, test: Listing, protocol: Protocol, options: DataOptions
+    names: Sequence[str],
+    train: Listing,
+    test: Listing,
+    protocol: Protocol,
+    options: DataOptions,
+    found: Found,
 ) -> Dataset:
     view, augment = protocol
-    splits = (
+    train_split, test_split = (
         EncodedSplit(sources, numbers, torch.from_numpy(classes), view, options.workers)
         for sources, numbers, classes in (train, test)
     )
-    return Dataset(list(names), (3, view.size, view.size), augment, *splits)
+    return Dataset(list(names), (3, view.size, view.size), augment, train_split, test_split, found)
 
 
 def required_folder(options: DataOptions, content: str) -> Path:

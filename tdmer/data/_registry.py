@@ -26,16 +26,18 @@ DATASETS: dict[str, Callable[[DataOptions], Dataset]] = {
 
 
 def check_images(
-    dataset: Dataset, classes: Sequence[int], options: DataOptions
+    dataset: Dataset, classes: Sequence[int], options: DataOptions, left_out: Sequence[str] = ()
 ) -> tuple[Dataset, list[str]]:
     """Decode the training and test images of `classes`, and report all that are damaged.
 
-    With `skip_damaged`, returns the data set without them, and their names.
+    With `skip_damaged`, returns the data set without them, and their names. A resumed run
+    names in `left_out` those that it has skipped so far, and goes on without them.
     """
     splits, complaints = [], {}
     for split in (dataset.train, dataset.test):
         if isinstance(split, EncodedSplit) and not split.trusted:
-            split, found = split.without_faults(find_classes(split, classes)[0], options.workers)
+            rows = find_classes(split, classes)[0]
+            split, found = split.without_faults(rows, options.workers, set(left_out))
             complaints.update(found)
         splits.append(split)
     if complaints and not options.skip_damaged:

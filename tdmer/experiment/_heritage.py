@@ -22,6 +22,7 @@ from tdmer.learners._registry import LEARNERS
 # They describe the new data or the machine, or have done their work in the earlier run.
 _NOT_INHERITED = (
     *("dataset", "data", "classes", "base", "class_order", "holdout", "skip_damaged", "stream"),
+    *("labels", "label_column", "class_depth", "test_split"),
     *("device", "precision", "ratio", "pretrained"),
 )
 # The stored network and memory depend on these.
@@ -111,5 +112,5 @@ def relabel(dataset: Dataset, lineage: Lineage) -> Dataset:
             split = replace(split, view=lineage.view)
         return replace(split, classes=renumbered[split.classes])
 
-    splits = adapted(dataset.train), adapted(dataset.test)
-    return Dataset(names, lineage.image_shape, lineage.augment, *splits)
+    train, test = adapted(dataset.train), adapted(dataset.test)
+    return replace(dataset, class_names=names, augment=lineage.augment, train=train, test=test)

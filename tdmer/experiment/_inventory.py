@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Any
 from unicodedata import normalize
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from tdmer.data._dataset import DataError, Dataset
 from tdmer.data._splits import shuffled_classes
 from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._fingerprint import Fingerprint
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Inventory:
     class_names: list[str]  # all of the data set's
     class_sizes: list[int]  # training images, by label
     skipped: list[str]  # damaged files
+    # Checkpoints of the first release have neither.
+    layout: dict[str, Any] | None = None  # how the data was read, in its reader's own terms
+    fingerprint: Fingerprint | None = None
 
 
 def find_class_order(order: int | Sequence[int | str], names: Sequence[str]) -> list[int]:
@@ -57,6 +62,7 @@ def take_inventory(
     dataset: Dataset,
     order: Sequence[int],
     skipped: Sequence[str],
+    fingerprint: Fingerprint,
     earlier: Inventory | None,
     first_needed: int,
     inherited_sizes: Sequence[int] = (),
@@ -73,11 +79,11 @@ def take_inventory(
                 f"class {name!r} has no {kind} images; it needs one to train on and one to test"
             )
     if earlier:
-        return Inventory(
-            earlier.class_names, earlier.class_sizes, sorted({*earlier.skipped, *skipped})
-        )
+        skipped = sorted({*earlier.skipped, *skipped})
+        return replace(earlier, skipped=skipped, fingerprint=earlier.fingerprint or fingerprint)
     sizes = [sum(pair) for pair in zip_longest(train_sizes, inherited_sizes, fillvalue=0)]
-    return Inventory(list(dataset.class_names), sizes, sorted(skipped))
+    layout = dict(dataset.found.record)
+    return Inventory(list(dataset.class_names), sizes, sorted(skipped), layout, fingerprint)
 
 
 def check_revisited(

@@ -17,6 +17,7 @@ from tdmer.experiment._activation_boxes import has_activation_maps
 from tdmer.experiment._arithmetic import best_precision
 from tdmer.experiment._auto import choose_automatically
 from tdmer.experiment._budget import DEFAULT_IMAGES, Budget
+from tdmer.experiment._cautions import cautions
 from tdmer.experiment._checkpoint import Checkpoint
 from tdmer.experiment._codec_choice import (
     Sample,
@@ -28,6 +29,7 @@ from tdmer.experiment._codec_choice import (
     usual_code_bytes,
 )
 from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._fingerprint import check_unchanged, take_fingerprint
 from tdmer.experiment._finished import read_finished
 from tdmer.experiment._heritage import check_parent, extend, relabel
 from tdmer.experiment._inventory import (
@@ -40,7 +42,7 @@ from tdmer.experiment._inventory import (
 from tdmer.experiment._lineage import Lineage
 from tdmer.experiment._network import make_learner
 from tdmer.experiment._settings import AUTO, Settings
-from tdmer.experiment._tasks import label_spans, make_tasks, revisiting
+from tdmer.experiment._tasks import check_task_sizes, label_spans, make_tasks, revisiting
 from tdmer.experiment._team import Team, local_rank
 from tdmer.learners._base import Learner, Stage, Task
 from tdmer.learners._registry import LEARNERS
@@ -62,6 +64,7 @@ class Plan:
     budget: Budget | None  # None for a learner without a memory
     device: torch.device
     workers: int
+    warnings: tuple[str, ...] = ()  # to show when the run starts
 
     def new_learner(self) -> Learner:
         return make_learner(self.settings, self.lineage, self.device)
@@ -134,24 +137,33 @@ class Resolved:
         if settings.codec == "cim-cam" and not has_activation_maps(network):
             raise SettingsError("cim-cam needs a network that pools feature maps; use --codec cim")
 
-        dataset, skipped = check_images(self.dataset, order, self.options)
-        counts = count_images(dataset, order)
-        if not self.team.agree_on([list(dataset.class_names), *counts]):
+        warnings = cautions(settings, self.options, self.dataset, lineage, self.team.size)
+        warnings += check_task_sizes(settings, lineage, is_resumed=self.earlier is not None)
+
+        left_out = self.earlier.skipped if self.earlier else ()
+        dataset, skipped = check_images(self.dataset, order, self.options, left_out)
+        counts, fingerprint = count_images(dataset, order), take_fingerprint(dataset, order)
+        if not self.team.agree_on([list(dataset.class_names), fingerprint]):
             raise DataError("the machines' copies of the data differ; give each the same files")
         spans = label_spans(settings, lineage)
         tasks_done = max(tasks_done, len(lineage.inherited))
         is_done = tasks_done == len(spans)
         first_needed = 0 if learner.keeps_all_data else spans[min(tasks_done, len(spans) - 1)].start
+        revisits = bool(lineage.inherited) and tasks_done == len(lineage.inherited)
+        if self.earlier and self.earlier.fingerprint and not is_done:
+            before, learnt = self.earlier.fingerprint, 0 if revisits else first_needed
+            warnings += check_unchanged(before, fingerprint, lineage.class_names, learnt)
         inventory = take_inventory(
             dataset,
             order,
             skipped,
+            fingerprint,
             self.earlier,
             len(order) if is_done else first_needed,
             self.inherited_sizes,
         )
         tasks = make_tasks(spans, inventory.class_sizes, budget, image_bytes)
-        if lineage.inherited and tasks_done == len(lineage.inherited):
+        if revisits:
             tasks[tasks_done] = revisiting(tasks[tasks_done], *counts)
             check_revisited(inventory, self.inherited_sizes, counts[0])
 
@@ -177,6 +189,7 @@ class Resolved:
             budget,
             device,
             workers,
+            tuple(warnings) if self.team.leads else (),
         )
 
 
@@ -222,12 +235,6 @@ def _resolve_taught(
     else:
         lineage = replace(lineage, inherited=[task.classes for task in parent.finished])
         lineage = extend(lineage, dataset.class_names, settings)
-    fewest = LEARNERS[settings.learner]._fewest_new_classes
-    if any(len(span) < fewest for span in label_spans(settings, lineage)[len(lineage.inherited) :]):
-        raise SettingsError(
-            f"{settings.learner} learns a task's classes only against each other, so each task "
-            f"needs at least {fewest} new ones; give it more, or change --increment"
-        )
     dataset, classes = relabel(dataset, lineage), len(lineage.class_names)
     filled = _fill_defaults(settings, dataset, max(1, classes - lineage.inherited_classes), device)
     settings, earlier = (
@@ -285,6 +292,11 @@ def _data_options(settings: Settings, earlier: Inventory | None) -> DataOptions:
         skip_damaged=settings.skip_damaged,
         workers=min(_MOST_DEFAULT_WORKERS, share) if settings.workers is None else settings.workers,
         class_names=earlier.class_names if earlier else None,
+        layout=earlier.layout if earlier else None,
+        labels=None if settings.labels is None else Path(settings.labels).expanduser(),
+        label_column=None if settings.label_column is None else str(settings.label_column),
+        class_depth=settings.class_depth,
+        test_split=settings.test_split,
     )
 
 

@@ -73,6 +73,18 @@ class Settings:
     data: str | None = _setting(
         None, "Data", "Folder that holds the data set; without it, CIFAR-100 is fetched into ./data"
     )
+    labels: str | None = _setting(
+        None, "Data", "Table, such as a CSV file, that gives each image file's label"
+    )
+    label_column: int | str | None = _setting(
+        None, "Data", "Name or number of the labels' column in a table or in Parquet files"
+    )
+    class_depth: int | None = _setting(
+        None, "Data", "Level of nested folders that names the classes; 1", within=(1, 100)
+    )
+    test_split: str | None = _setting(
+        None, "Data", "Split to test on, if the data has several; val before test"
+    )
     from_run: str | None = _setting(
         None, "Data", "Finished run to teach the classes of --data, without its old images"
     )
@@ -260,8 +272,10 @@ class Settings:
         for name in ("memory", "memory_per_class"):  # a flag gives text where a file gives a number
             if isinstance(size := getattr(self, name), str) and size.isdecimal() and len(size) < 99:
                 object.__setattr__(self, name, int(size))
-        for name in ("data", "from_run", "out"):
+        for name in ("data", "labels", "from_run", "out"):
             user_path(getattr(self, name) or "")
+        if self.label_column is not None:  # a flag gives text here too
+            object.__setattr__(self, "label_column", str(self.label_column))
         if self.from_run is not None:  # however it is typed, so that the run can resume
             object.__setattr__(self, "from_run", str(run_folder(self.from_run)))
         object.__setattr__(self, "options", resolve_options(self))

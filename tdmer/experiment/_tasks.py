@@ -7,9 +7,11 @@ from itertools import pairwise
 from tdmer.data._dataset import DataError
 from tdmer.data._splits import split_into_tasks
 from tdmer.experiment._budget import Budget
+from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._lineage import Lineage
 from tdmer.experiment._settings import Settings
 from tdmer.learners._base import Learner, Stage, Task
+from tdmer.learners._registry import LEARNERS
 
 
 def spans_ending_at(ends: Sequence[int]) -> list[range]:
@@ -21,6 +23,21 @@ def label_spans(settings: Settings, lineage: Lineage) -> list[range]:
     old = lineage.inherited_classes
     own = split_into_tasks(len(lineage.class_names) - old, settings.base, settings.increment)
     return spans_ending_at([*lineage.inherited, *(old + span.stop for span in own)])
+
+
+def check_task_sizes(settings: Settings, lineage: Lineage, is_resumed: bool) -> list[str]:
+    """Refuses a task from which the learner would learn nothing; a resumed run gets a warning."""
+    fewest, spans = LEARNERS[settings.learner]._fewest_new_classes, label_spans(settings, lineage)
+    for number, span in enumerate(spans, 1):
+        if len(span) < fewest and number > len(lineage.inherited) and len(spans) > 1:
+            fault = (
+                f"{settings.learner} learns a task's classes only against each other, so each task "
+                f"needs at least {fewest} new ones, but task {number} has {len(span)}"
+            )
+            if is_resumed:
+                return [fault]
+            raise SettingsError(f"{fault}; change --increment, --base or --classes")
+    return []
 
 
 def make_tasks(

@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs._catalog import Catalog, make_catalog
-from tdmer.data._dataset import TEST_SPLITS, DataError, DataOptions, Dataset, Split
+from tdmer.data._class_folders import list_files
+from tdmer.data._dataset import DataError, DataOptions, Dataset, Found, Split, unused_options
 from tdmer.data._encoded import GROUP, EncodedSplit
-from tdmer.data._files import FileSources, find_images, holds_images, plain_name
-from tdmer.data._folder import list_files
+from tdmer.data._files import LOOSE_IMAGES, FileSources, find_images, plain_name, subfolders
+from tdmer.data._labelled import open_with_evident_table
 from tdmer.data._protocols import protocol_for
 from tdmer.data._registry import DATASETS
+from tdmer.data._split_names import TEST_WORDS, find_split
 from tdmer.ops._layout import ImageShape
 from tdmer.tools._errors import ToolError
-from tdmer.tools._layouts import UNLABELLED, named_test_splits, recognise
+from tdmer.tools._layouts import UNLABELLED, recognise
+from tdmer.tools._output import printable
 
-SPLITS = ("train", *TEST_SPLITS)
+SPLITS = ("train", *TEST_WORDS)
 _PIECE_VALUES = 1 << 22
 
 
@@ -34,6 +37,7 @@ class ImageSet:
     images: Split
     class_names: Sequence[str] | None
     split: str | None = None  # None if the data has no splits, and so is taken whole
+    found: Found | None = None  # None for images without labels
 
     def __len__(self) -> int:
         return len(self.images.classes)
@@ -79,28 +83,24 @@ class ImageSet:
 
 
 def open_image_set(
-    path: Path,
-    layout: str | None = None,
-    split: str | None = None,
-    image_size: int | None = None,
-    workers: int = 0,
+    options: DataOptions, layout: str | None = None, split: str | None = None
 ) -> ImageSet:
     """List the images of one of `SPLITS`: by default the training images, or all that there are."""
+    path, image_size = options.folder, options.image_size
+    assert path is not None
     if not path.exists():
         raise ToolError(f"{path} does not exist")
-    if layout is None:
-        layout = recognise(path)
-        if layout == "folder" and holds_images(path):
-            warnings.warn(
-                f"the images directly in {path} have no class and are left out; "
-                f"--dataset {UNLABELLED} takes every image, without labels",
-                stacklevel=2,
-            )
-    if layout == UNLABELLED:
-        found = _open_unlabelled(path, image_size, workers)
+    dataset, is_guessed = None, layout is None
+    layout = layout or ("folder" if options.labels else recognise(path))
+    if layout != UNLABELLED:
+        dataset = DATASETS[layout](options)
+    elif is_guessed and path.is_dir():
+        dataset = open_with_evident_table(path, options)
+    if dataset is None:
+        found = _open_unlabelled(path, image_size, options.workers)
     else:
-        dataset = DATASETS[layout](DataOptions(path, image_size, workers=workers))
-        found = _choose_split(dataset, path, layout, split or "train")
+        layout = "folder" if layout == UNLABELLED else layout
+        found = _choose_split(dataset, options, path, layout, split or "train")
     if found.split is None and split is not None:
         raise ToolError(f"{path} has no splits; leave out --split to take all its images")
     if image_size not in (None, found.shape[-1]):
@@ -109,7 +109,20 @@ def open_image_set(
         )
     if len(found) == 0:
         raise ToolError(f"{path} holds no {split + ' ' if split else ''}images")
+    _warn(found, options, is_guessed)
     return found
+
+
+def _warn(images: ImageSet, options: DataOptions, is_guessed: bool) -> None:
+    found = images.found or Found()
+    messages = [*found.warnings, *unused_options(options, found)]
+    if is_guessed and any(what.startswith(LOOSE_IMAGES) for what in found.passed_over):
+        messages.append(
+            f"some images in {images.root} have no class and are left out; "
+            f"--dataset {UNLABELLED} takes every image, without labels"
+        )
+    for message in messages:
+        warnings.warn(printable(message), stacklevel=3)
 
 
 def _open_unlabelled(path: Path, image_size: int | None, workers: int) -> ImageSet:
@@ -121,9 +134,12 @@ def _open_unlabelled(path: Path, image_size: int | None, workers: int) -> ImageS
     return ImageSet(root, UNLABELLED, (3, view.size, view.size), images, None)
 
 
-def _choose_split(dataset: Dataset, path: Path, layout: str, split: str) -> ImageSet:
+def _choose_split(
+    dataset: Dataset, options: DataOptions, path: Path, layout: str, split: str
+) -> ImageSet:
     train, test = dataset.train, dataset.test
-    found = ImageSet(path, layout, dataset.image_shape, train, list(dataset.class_names), split)
+    names = list(dataset.class_names)
+    found = ImageSet(path, layout, dataset.image_shape, train, names, split, dataset.found)
     if (
         isinstance(train, EncodedSplit)
         and isinstance(test, EncodedSplit)
@@ -136,11 +152,16 @@ def _choose_split(dataset: Dataset, path: Path, layout: str, split: str) -> Imag
         return replace(found, images=whole, split=None)
     if split == "train":
         return found
-    if split in (named := named_test_splits(path, layout))[1:]:
-        raise ToolError(
-            f"{path} has both {named[0]} and {split} images, and --split reaches only "
-            f"{named[0]}; give the path of the {split} images themselves"
-        )
+    if (named := find_split(split, dataset.found.test_splits)) in dataset.found.test_splits[1:]:
+        other = DATASETS[layout](replace(options, test_split=named))
+        return replace(found, images=other.test, class_names=other.class_names, found=other.found)
+    if split == "test" and "test_split" not in dataset.found.used:
+        folders = {folder.name.lower() for folder in subfolders(path)}
+        if {"val", "test"} <= folders:
+            raise ToolError(
+                f"{path} has both val and test images, and {layout} has labels only for val; "
+                "give the path of the test images themselves"
+            )
     return replace(found, images=test)
 
 

@@ -1,10 +1,8 @@
 """Telling how a path's images are laid out."""
 
-import re
 from pathlib import Path
 
 from tdmer.data._cifar import CIFAR_10, CIFAR_100
-from tdmer.data._dataset import TEST_SPLITS
 from tdmer.data._files import find_images, is_clutter, subfolders
 from tdmer.data._registry import DATASETS
 from tdmer.tools._errors import ToolError
@@ -40,15 +38,6 @@ def recognise(path: Path) -> str:
     if len(found) > 1:
         raise ToolError(f"{path} can be read as {' or '.join(found)}; choose one with --dataset")
     return found[0]
-
-
-def named_test_splits(path: Path, layout: str) -> list[str]:
-    """The names of test splits that occur in a data set's folder, the one in use first."""
-    if layout == "parquet":
-        words = re.findall("[a-z]+", " ".join(map(str, _parquet_files(path))).lower())
-    else:
-        words = [folder.name.lower() for folder in subfolders(path)]
-    return [name for name in TEST_SPLITS if name in words]
 
 
 def _parquet_files(folder: Path) -> list[Path]:

@@ -62,9 +62,8 @@ def test_a_split_is_never_another_one(cli):
     assert len(stored()) == 4
     assert cli(f"compress pets {RAW} --overwrite --split val")[0] == 0
     assert stored() == [(7, "dog")]
-    status, _, errors = cli(f"compress pets {RAW} --overwrite --split test")
-    assert status == 2
-    assert "both val and test" in errors
+    assert cli(f"compress pets {RAW} --overwrite --split test")[0] == 0
+    assert stored() == [(8, "cat")]
 
 
 def test_a_single_image_gives_a_file_of_its_name(cli):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from torchvision import transforms
 
 from tdmer.data import _decode
@@ -78,3 +78,23 @@ def test_the_size_limit(monkeypatch):
     decode(Source("x", flat(0)))
     with pytest.raises(DataError, match="x is past the size limit of 64 pixels"):
         decode(Source("x", flat(0, (13, 5))))
+
+
+@pytest.mark.parametrize("kind", ["add_text", "add_itxt", "profile"])
+def test_a_png_with_much_metadata_is_read_up_to_the_limit(monkeypatch, kind):
+    image, info, usual = noise(0, (8, 8)), PngImagePlugin.PngInfo(), PngImagePlugin.MAX_TEXT_CHUNK
+    if kind != "profile":
+        getattr(info, kind)("history", "x" * 2_000_000, zip=True)
+    content = encode(image, pnginfo=info, icc_profile=bytes(2_000_000 * (kind == "profile")))
+    assert np.array_equal(decode(Source("x", content)), image)
+    assert usual == PngImagePlugin.MAX_TEXT_CHUNK
+    monkeypatch.setattr(_decode, "MAX_METADATA_BYTES", 1 << 20)
+    with pytest.raises(DataError, match="x is past the limit of 1 MiB of metadata"):
+        decode(Source("x", content))
+
+
+@pytest.mark.parametrize("brands", [b"heic\0\0\0\0mif1heic", b"mif1\0\0\0\0mif1heix"])
+def test_heic_is_named_whatever_the_extension(tmp_path, brands):
+    (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftyp" + brands + bytes(99))
+    with pytest.raises(DataError, match=r"a\.jpg is a HEIC image.*convert it to JPEG"):
+        decode(Source("a.jpg", tmp_path / "a.jpg"))

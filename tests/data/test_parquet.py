@@ -84,3 +84,47 @@ def test_cifar10_has_its_own_label_column(tmp_path):
     assert levels(open_set("cifar10", tmp_path), "test") == {
         str(i): [7] * (i == 9) for i in range(10)
     }
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("training", "testing"), ("train-0", "eval-0"), ("TrainSet/0", "DevSet/0")]
+)
+def test_the_given_split_is_taken(tmp_path, train, test):
+    write_table(tmp_path / f"{train}.parquet", {"image": cells(1, 2), "label": [0, 1]})
+    write_table(tmp_path / f"{test}.parquet", {"image": cells(3, 4), "label": [0, 1]})
+    dataset = open_set("parquet", tmp_path)
+    assert levels(dataset, "train") == {"0": [1], "1": [2]}
+    assert levels(dataset, "test") == {"0": [3], "1": [4]}
+
+
+def test_another_test_split_can_be_chosen(tmp_path):
+    for grey, name in enumerate(["train", "validation", "test"]):
+        write_table(tmp_path / f"{name}.parquet", {"image": cells(grey), "label": [0]})
+    dataset = open_set("parquet", tmp_path, test_split="test")
+    assert levels(dataset, "test") == {"0": [2]}
+    assert dataset.found.passed_over == ["Parquet files: validation.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("name", "labels"), [("label", [0.0, 1.0]), ("label", [False, True]), ("Class", [0, 1])]
+)
+def test_the_label_column_wins_over_other_text(tmp_path, name, labels):
+    write_table(tmp_path / "a.parquet", {"image": cells(1, 2), "camera": ["x", "y"], name: labels})
+    assert open_set("parquet", tmp_path).class_names == ["0", "1"]
+    for column in ("camera", "2"):
+        assert open_set("parquet", tmp_path, label_column=column).class_names == ["x", "y"]
+
+
+@pytest.mark.parametrize("labels", [[0.5, 1.0], [float("nan"), 1.0], [[0], [1]]])
+def test_unfit_labels_are_not_replaced_by_another_column(tmp_path, labels):
+    write_table(tmp_path / "a.parquet", {"image": cells(1, 2), "by": ["x", "y"], "label": labels})
+    with pytest.raises(DataError, match="every row of 'label'; --label-column"):
+        open_set("parquet", tmp_path)
+
+
+def test_a_run_without_a_recorded_layout_keeps_its_reading(tmp_path):
+    for grey, name in enumerate(["testing", "training"]):
+        columns = {"image": cells(grey), "camera": ["x"], "label": [0.0]}
+        write_table(tmp_path / f"{name}.parquet", columns)
+    resumed = open_set("parquet", tmp_path, class_names=["x"])
+    assert sorted(levels(resumed, "train")["x"] + levels(resumed, "test")["x"]) == [0, 1]

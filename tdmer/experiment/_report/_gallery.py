@@ -1,8 +1,10 @@
 """Originals beside their reconstructions, or a run's exemplars where its data has gone."""
 
 import io
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from itertools import islice
+from pathlib import Path
 
 import torch
 from PIL import Image
@@ -12,7 +14,7 @@ from tdmer import ReplayMemory, compress
 from tdmer.codecs import Codec
 from tdmer.codecs._registry import CODECS
 from tdmer.data._cifar import DOWNLOAD_FOLDER
-from tdmer.data._dataset import DataError, DataOptions
+from tdmer.data._dataset import LAYOUT_OPTIONS, DataError, DataOptions
 from tdmer.data._registry import DATASETS
 from tdmer.experiment._folder import RunFolder
 from tdmer.experiment._report._groups import Group
@@ -21,7 +23,7 @@ from tdmer.experiment._report._runs import FinishedRun, at_home
 
 _SHOWN = 6
 _FETCHED = ("cifar10", "cifar100")  # without a folder, opening these would download them
-_OF_THE_IMAGES = ("dataset", "data", "image_size", "holdout")
+_OF_THE_IMAGES = ("dataset", "data", "image_size", *LAYOUT_OPTIONS)
 _UNAVAILABLE = (DataError, OSError, ValueError, TypeError, ImportError)
 
 Originals = tuple[list[str], Tensor]
@@ -101,8 +103,7 @@ def _read_originals(run: FinishedRun) -> Originals:
     folder = at_home(data) if data else DOWNLOAD_FOLDER if name in _FETCHED else None
     if folder is not None and not folder.exists():
         raise DataError(f"the data is no longer at {folder}")
-    holdout = run.config.get("holdout", DataOptions.holdout)
-    dataset = DATASETS[name](DataOptions(folder, run.config.get("image_size"), holdout))
+    dataset = DATASETS[name](_data_options(run, folder))
     numbers = {class_name: number for number, class_name in enumerate(dataset.class_names)}
     members = (
         (class_name, (dataset.train.classes == numbers[class_name]).nonzero()[:1, 0])
@@ -113,6 +114,18 @@ def _read_originals(run: FinishedRun) -> Originals:
     if not first:
         raise DataError(f"{folder or name} no longer holds the run's classes")
     return [x for x, _ in first], torch.cat([dataset.train.read(rows) for _, rows in first])
+
+
+def _data_options(run: FinishedRun, folder: Path | None) -> DataOptions:
+    """With the layout that the run found, if its checkpoint is still there."""
+    given = {x: run.config[x] for x in LAYOUT_OPTIONS if run.config.get(x) is not None}
+    if "labels" in given:
+        given["labels"] = at_home(given["labels"])
+    with suppress(*_UNAVAILABLE):
+        if checkpoint := RunFolder(run.folder).read_checkpoint():
+            inventory = checkpoint.inventory
+            given |= {"class_names": inventory.class_names, "layout": inventory.layout}
+    return DataOptions(folder, run.config.get("image_size"), skip_damaged=True, **given)
 
 
 def _exemplars(run: FinishedRun) -> list[Sample]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
+from tdmer.data._dataset import LAYOUT_OPTIONS
 from tdmer.experiment._budget import parse_size
 from tdmer.experiment._launch import _with_defaults
 from tdmer.experiment._settings import _FREE_TO_CHANGE, DIALS, Settings
@@ -26,6 +27,7 @@ COMPRESSION = ("codec", *OF_A_CODEC, "lambda2", "nme_raw_only", "equal_updates")
 PROTOCOL = (
     *("dataset", "data", "from_run", "image_size", "classes"),
     *("base", "increment", "class_order", "holdout", "validation"),
+    *("labels", "label_column", "class_depth", "test_split"),
 )
 
 _NEVER_MATTER = ("seed", "device", "left_to_auto", "skip_damaged", *_FREE_TO_CHANGE)
@@ -56,7 +58,7 @@ def effective(
     if processes == 1:
         ignored.add("sync_bn")
     if settings["dataset"] not in OWN_DATA:
-        ignored |= {"data", "holdout"}
+        ignored |= {"data", *LAYOUT_OPTIONS}
     if settings["base"] == settings["increment"]:
         settings["base"] = 0
     for name in BUDGET:

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._paths import CHECKPOINT_FILE
 from tdmer.experiment._plan import find_device, make_plan
 from tdmer.experiment._sweep._runs import SweepRun, blaming
 
 
 def check_against_data(runs: Sequence[SweepRun]) -> None:
-    """Plans the runs on the CPU, seeds aside. Any download happens here, and so only once."""
+    """Plans the runs on the CPU, seeds aside. Any download happens here, and so only once.
+
+    A run that has begun is checked against its checkpoint instead, when it resumes.
+    """
     planned = set()
     for run in runs:
         settings = replace(run.settings, seed=0, device="cpu", cuda_graphs=False)
-        if repr(settings) not in planned:
+        if repr(settings) not in planned and not (run.folder / CHECKPOINT_FILE).exists():
             planned.add(repr(settings))
             with blaming(run.choices):
                 make_plan(settings)

@@ -25,7 +25,7 @@ _OF_CODES = (
     *("ratio", "mrdc", "raw_fraction", "max_error", "herd_coded"),
     *("adaptive_share", "decoded_share", "lambda2", "nme_raw_only"),
 )
-_PATHS = ("data", "from_run")
+_PATHS = ("data", "labels", "from_run")
 _DIGEST_LENGTH = 10
 _LONGEST_WORD = 32
 _LONGEST_LABEL = 100

@@ -1,0 +1,270 @@
+"""Where a folder keeps its splits and its classes."""
+
+from collections.abc import Collection
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from tdmer.data._dataset import DataError, DataOptions, some
+from tdmer.data._files import (
+    find_images,
+    holds_images,
+    leads_away,
+    plain_name,
+    refuse_broken_links,
+    subfolders,
+)
+from tdmer.data._notes import Notes
+from tdmer.data._split_names import (
+    USUAL_TESTS,
+    SplitName,
+    are_splits,
+    by_preference,
+    is_generic,
+    require_split,
+)
+
+_AS_THEY_ARE = "--class-depth 1 takes the folders for classes as they are"
+
+
+class NoClassFolders(DataError):
+    """The folders do not tell the images' classes, though a table might."""
+
+
+class Layout(NamedTuple):
+    """The folders that hold the class folders, relative to the data set's own."""
+
+    train: str
+    test: str | None = None
+    # Where each class has its own splits, as in cat/train and cat/val, these are their names.
+    train_inside: str = ""
+    test_inside: str = ""
+
+
+class _Folder:
+    """Is listed only when it is asked about."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path, plain_name(path.name)
+        self.split = SplitName.of(self.name)
+
+    @cached_property
+    def children(self) -> list["_Folder"]:
+        """Those with images at any depth."""
+        return [_Folder(x) for x in subfolders(self.path) if leads_away(x) and _may_have_images(x)]
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {child.name for child in self.children}
+
+    @cached_property
+    def chain(self) -> list["_Folder"]:
+        """Itself and, as long as there is just one, the folder within."""
+        chain = [self]
+        while len(chain[-1].children) == 1:
+            chain += chain[-1].children
+        return chain
+
+    def level_with(self, classes: Collection[str], fewest: int = 1) -> "_Folder | None":
+        """The first of its chain that holds folders for so many of `classes`, in any case."""
+        wanted = {name.casefold() for name in classes}
+        levels = (x for x in self.chain if sum(n.casefold() in wanted for n in x.names) >= fewest)
+        return next(levels, None)
+
+
+def _may_have_images(path: Path) -> bool:
+    try:
+        return any(find_images(path))
+    except DataError:  # it cannot be listed, which matters only if it is used
+        return True
+
+
+def find_layout(root: Path, options: DataOptions, notes: Notes) -> Layout:
+    return _layout_in(_Folder(root), options, notes)
+
+
+def unrecorded_layout(root: Path) -> Layout:
+    """The rule of runs whose checkpoints hold no layout, which they must keep until they end."""
+    children = {folder.name.lower(): folder for folder in subfolders(root)}
+    train = children.get("train", root / "train")
+    for name in USUAL_TESTS:
+        if name in children and subfolders(children[name]):
+            return Layout(train.name, children[name].name)
+    is_split = train.is_dir() and subfolders(train) and not holds_images(train)
+    return Layout(train.name if is_split else ".")
+
+
+def _layout_in(top: _Folder, options: DataOptions, notes: Notes) -> Layout:
+    for level in top.chain:
+        _refuse_lost_splits(level)
+        if train := _training_folder(level, options):
+            return _layout_with_splits(level, train, options, notes)
+    if options.class_depth != 1:
+        inner = top.chain[-1]
+        if layout := _splits_inside_classes(inner, options, notes):
+            return layout
+        sets = [x for x in inner.children if _is_data_set(x, options)]
+        if len(sets) > 1:
+            raise DataError(
+                f"{inner.path} holds several data sets: {some([x.name for x in sets])}; "
+                "give --data one of them"
+            )
+        if sets:
+            return _layout_in(sets[0], options, notes)
+    classes = _unwrapped(top, options, notes)
+    if options.class_depth != 1:
+        _refuse_splits_as_classes(classes, notes)
+    if options.test_split is not None:
+        require_split(options.test_split, [])
+    return Layout(_relative(classes, notes))
+
+
+def _relative(folder: _Folder, notes: Notes) -> str:
+    return folder.path.relative_to(notes.root).as_posix()
+
+
+def _refuse_lost_splits(level: _Folder) -> None:
+    """A split must not vanish because it, or each of its classes, is a broken link."""
+    refuse_broken_links(level.path, lambda name: SplitName.of(name).word is not None)
+    for path in subfolders(level.path):
+        if SplitName.of(path.name).word and plain_name(path.name) not in level.names:
+            refuse_broken_links(path)
+
+
+def _training_folder(level: _Folder, options: DataOptions) -> _Folder | None:
+    """A class may be called `train` or `bullet_train` too, so the name alone does not decide."""
+    named = [x for x in level.children if x.split.trains and x.children]
+    for train in sorted(named, key=lambda x: (x.name.lower() != "train", bool(x.split.rest))):
+        others = [x for x in level.children if x is not train]
+        tests = [x for x in others if x.split.tests]
+        if train.split.rest:
+            tests = [x for x in tests if x.split.goes_with(train.split)]
+        has_loose_images = holds_images(train.path)
+        if train.name.lower() == "train":
+            if not has_loose_images or any(x.children for x in tests if _is_usual(x)):
+                return train
+        elif len(parts := [x.name for x in named if x.split.rest == train.split.rest]) > 1:
+            raise DataError(
+                f"{level.path} has several training folders: {some(parts)}; "
+                "merge them, or call the one to use train"
+            )
+        among_splits = all(x.split.goes_with(train.split) for x in others)
+        if among_splits and (others or not train.split.rest):
+            if len(train.children) > 1 or not has_loose_images:
+                return train
+        elif others and options.test_split:
+            return train
+        if any(x.level_with(train.chain[-1].names, fewest=2) for x in tests):
+            return train
+    return None
+
+
+def _is_usual(test: _Folder) -> bool:
+    return test.name.lower() in USUAL_TESTS
+
+
+def _is_data_set(folder: _Folder, options: DataOptions) -> bool:
+    inner = folder.chain[-1]
+    return any(x.split.tests for x in inner.children) and bool(_training_folder(inner, options))
+
+
+def _layout_with_splits(
+    level: _Folder, train: _Folder, options: DataOptions, notes: Notes
+) -> Layout:
+    classes = _unwrapped(train, options, notes)
+    others = {x.name: x for x in level.children if x is not train}
+
+    def test_classes(split: _Folder) -> _Folder | None:
+        """None for images without labels. A usual split with wrong classes is refused later."""
+        if found := split.level_with([*classes.names, *options.learnt]):
+            return found
+        is_flat = all(is_generic(x.name) for x in split.chain[1:]) and not split.chain[-1].children
+        return split if _is_usual(split) and not is_flat else None
+
+    tests = by_preference(others)
+    notes.test_splits = [name for name in tests if test_classes(others[name])]
+    if options.test_split is not None:
+        split = others[require_split(options.test_split, others)]
+    elif notes.test_splits:
+        split = others[notes.test_splits[0]]
+    elif tests and others[tests[0]].name.lower() in ("val", "validation", "valid"):
+        split = others[tests[0]]
+    else:
+        return Layout(_relative(classes, notes))
+    for wrapper in split.chain[:-1] or [split]:
+        refuse_broken_links(wrapper.path)
+    if (test := test_classes(split)) is None:
+        raise DataError(f"the images in {split.path} need a folder per class, as in {classes.path}")
+    return Layout(_relative(classes, notes), _relative(test, notes))
+
+
+def _splits_inside_classes(level: _Folder, options: DataOptions, notes: Notes) -> Layout | None:
+    if not level.children or not all(are_splits(x.names) for x in level.children):
+        return None
+    shared = sorted(set.intersection(*(x.names for x in level.children)))
+    trains, tests = [x for x in shared if SplitName.of(x).trains], by_preference(shared)
+    is_flat = not any(split.children for x in level.children for split in x.children)
+    if len(trains) != 1 or not tests or not is_flat:
+        return None
+    refuse_broken_links(level.path)
+    notes.test_splits = tests
+    test = require_split(options.test_split or tests[0], tests)
+    return Layout(_relative(level, notes), _relative(level, notes), trains[0], test)
+
+
+def _unwrapped(folder: _Folder, options: DataOptions, notes: Notes) -> _Folder:
+    """Goes down through the lone folders that an archive leaves around the classes."""
+    refuse_broken_links(folder.path)
+    learnt, inner = set(options.learnt), folder.chain[-1].names
+    for only in folder.chain[1:]:
+        if options.class_depth == 1 or only.name in learnt:
+            break
+        if not only.children:
+            if not holds_images(only.path):
+                refuse_broken_links(only.path)
+            break
+        if only.name != folder.name and not is_generic(only.name):
+            if not inner:
+                refuse_broken_links(only.path)
+                break
+            if learnt and not learnt & inner:  # one new class is a usual thing to teach
+                notes.warnings.append(
+                    f"{only.path} is taken as one class; if the folders in it are the classes, "
+                    "give it to --data"
+                )
+                break
+        folder = only
+        refuse_broken_links(folder.path)
+    if not folder.children:
+        raise NoClassFolders(
+            f"{folder.path} has no folder with images; it needs one for each class, "
+            "or --labels with a table of files and labels"
+        )
+    return folder
+
+
+def _refuse_splits_as_classes(level: _Folder, notes: Notes) -> None:
+    if are_splits(level.names):
+        raise NoClassFolders(
+            f"{some(sorted(level.names))} in {level.path} are splits without a folder per class; "
+            f"give --labels a table of files and labels. {_AS_THEY_ARE}"
+        )
+    for folder in level.children:
+        inner = folder.chain[-1].names
+        if len(inner & (level.names - {folder.name})) > 1:
+            raise DataError(
+                f"{folder.path} holds folders named like the classes beside it, so it is a split "
+                f"or a copy; move it away, or move the classes into train/. {_AS_THEY_ARE}"
+            )
+        if folder.split.tests and not folder.split.rest:
+            for other in level.children:
+                if other is not folder and other.level_with(inner, fewest=2):
+                    raise DataError(
+                        f"{folder.path} is a test split, but no folder beside it is named as the "
+                        f"training split; rename that one to train. {_AS_THEY_ARE}"
+                    )
+        if folder.split.trains and not folder.split.rest and len(inner) > 1:
+            notes.warnings.append(
+                f"{folder.path} is taken as one class; if it is the training split, "
+                "give it to --data, or name the test split with --test-split"
+            )

@@ -1,0 +1,143 @@
+"""Classes from a table of files and labels."""
+
+import pytest
+
+from tdmer.data import _table
+from tdmer.data._dataset import DataError
+from tests.data.pictures import flat, levels, open_set, write
+
+LABELS = ["ant", "ant", "bee", "bee", "red cat", "red cat"]
+ALL = {"ant": [0, 1], "bee": [2, 3], "red cat": [4, 5]}
+TEST = {"ant": [10], "bee": [11], "red cat": [12]}
+
+
+def table(header="filename,label", row="{0}.png,{1}", labels=LABELS, first=0):
+    lines = [row.format(number, label) for number, label in enumerate(labels, first)]
+    return "".join(f"{line}\n" for line in [*header.splitlines(), *lines])
+
+
+def data(root, tables, folder="train"):
+    write(root, {name: x if isinstance(x, bytes) else x.encode() for name, x in tables.items()})
+    return write(root, {f"{folder}/{number}.png": flat(number) for number in range(6)})
+
+
+def with_tests(root):
+    return write(root, {f"test/{number}.png": flat(number) for number in (10, 11, 12)})
+
+
+def read(root, **options):
+    dataset = open_set("folder", root, image_size=8, **options)
+    return levels(dataset, "train"), levels(dataset, "test")
+
+
+def pooled(root, **options):
+    train, test = read(root, **options)
+    return {name: sorted(train[name] + test[name]) for name in train}
+
+
+@pytest.mark.parametrize("folder", ["train", "images", "archive/photos", "."])
+def test_the_only_table_gives_the_classes(tmp_path, folder):
+    assert pooled(data(tmp_path, {"labels.csv": table(), "README.txt": "Hi"}, folder)) == ALL
+
+
+FORMS = {
+    "no header": table(""),
+    "semicolons": table("file;label", "{0}.png;{1}"),
+    "tabs": table("file\tkind", "{0}.png\t{1}"),
+    "spaces": table("", 'train/{0}.png "{1}"'),
+    "excel": "\ufeff" + table().replace("\n", "\r\n") + ",\r\n",
+    "title": table("My pets\nExported,today\n\nfilename,label"),
+    "padded": table("filename , Class Name", ' {0}.png , "{1}"'),
+    "no extensions": table("id,breed", "{0},{1}"),
+    "pandas": table(",label,size,file", "{0},{1},8,./train/{0}.png"),
+    "windows paths": table(row=r"C:\pets\train\{0}.png,{1}"),
+    "repeated": table() + table(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_as_people_save_it(tmp_path, form):
+    data(tmp_path / "set", {"../elsewhere.csv": FORMS[form]})
+    assert pooled(tmp_path / "set", labels=tmp_path / "elsewhere.csv") == ALL
+
+
+def test_numbers_are_labels_and_a_column_can_be_chosen(tmp_path):
+    text = table("", "train/{0}.png, {1}, 0", ["10", "10.0", "9", "9", "2.0", "2"])
+    data(tmp_path, {"train.txt": text})
+    with pytest.raises(DataError, match="--label-column one of 2, 3"):
+        read(tmp_path)
+    found = pooled(tmp_path, label_column="2")
+    assert list(found.items()) == [("2", [4, 5]), ("9", [2, 3]), ("10", [0, 1])]
+
+
+TEST_ROWS = {"labels": list(TEST), "first": 10}
+SPLITS = {
+    "folders": {"labels.csv": table() + table("", **TEST_ROWS)},
+    "tables": {"train.csv": table(), "test.csv": table(**TEST_ROWS)},
+    "tables in folders": {"train/_classes.csv": table(), "test/_classes.csv": table(**TEST_ROWS)},
+    "column": {
+        "all.csv": table("file,kind,split", "{0}.png,{1},Training")
+        + table("", "{0}.png,{1},eval", **TEST_ROWS)
+    },
+}
+
+
+@pytest.mark.parametrize("form", SPLITS)
+def test_the_given_split_is_taken_and_outlasts_deleted_files(tmp_path, form):
+    assert read(with_tests(data(tmp_path, SPLITS[form]))) == (ALL, TEST)
+    first = open_set("folder", tmp_path)
+    for number in range(6):
+        (tmp_path / f"train/{number}.png").unlink()
+    resumed = read(tmp_path, class_names=first.class_names, layout=first.found.record)
+    assert resumed == ({name: [] for name in ALL}, TEST)
+
+
+def test_a_competitions_unlabelled_images_are_passed_over(tmp_path):
+    tables = {"train.csv": table(), "test.csv": table("filename", "{0}.png", **TEST_ROWS)}
+    tables["sample_submission.csv"] = table(labels=["ant"] * 3, first=10)
+    write(data(tmp_path, tables), {"test/0.png": flat(99)})
+    assert pooled(with_tests(tmp_path)) == ALL
+    passed = open_set("folder", tmp_path).found.passed_over
+    assert passed[0] == "tables: test.csv"
+    assert passed[1].startswith("images without a label: test/0.png, test/10.png")
+
+
+def test_class_folders_win_over_a_table_that_was_not_asked_for(tmp_path):
+    files = {f"{'xy'[number % 2]}/{number}.png": flat(number) for number in range(6)}
+    write(tmp_path, files | {"labels.csv": table().encode()})
+    assert pooled(tmp_path) == {"x": [0, 2, 4], "y": [1, 3, 5]}
+    assert pooled(tmp_path, labels=tmp_path / "labels.csv") == ALL
+
+
+@pytest.mark.parametrize(
+    ("tables", "complaint"),
+    [
+        ({"a.csv": table(), "b.tsv": FORMS["tabs"]}, "a.csv, b.tsv; choose one with --labels"),
+        ({"a.csv": table() + "9.png,ant"}, r"line 8 of .* names '9.png'.*--skip-damaged"),
+        ({"a.csv": "9.png,ant\n" + table("")}, "line 1 of .* names '9.png'"),
+        ({"a.csv": table() + "0.png,bee"}, "line 2 of .* line 8 of .* different labels"),
+        ({"a.csv": table().replace("0.png,ant", "0.png,ant, red")}, "line 2 of .* more cells"),
+        ({"a.csv": table().replace("1.png,ant", '1.png,"ant')}, "close its quotes"),
+        ({"a.csv": table("file,age,kind", "{0}.png,1,{1}")}, "--label-column one of age, kind"),
+        ({"a.csv": table().encode("utf-16")}, "not UTF-8"),
+        ({"train.csv": table(), "val.csv": table()}, "different labels or splits"),
+    ],
+)
+def test_an_unclear_table_is_refused(tmp_path, tables, complaint):
+    with pytest.raises(DataError, match=complaint):
+        read(data(tmp_path, tables))
+
+
+def test_rows_without_an_image_or_a_label_are_named(tmp_path):
+    data(tmp_path, {"a.csv": table().replace("0.png,ant", "0.png,") + "9.png,ant"})
+    assert pooled(tmp_path, skip_damaged=True) == ALL | {"ant": [1]}
+    assert open_set("folder", tmp_path, skip_damaged=True).found.passed_over[:2] == [
+        "rows without a label: line 2 of a.csv",
+        "rows without an image: line 8 of a.csv",
+    ]
+
+
+def test_the_size_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(_table, "MAX_TABLE_BYTES", 10)
+    with pytest.raises(DataError, match="past the limit"):
+        read(data(tmp_path, {"a.csv": table()}))
