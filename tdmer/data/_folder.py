@@ -85,10 +85,11 @@ def _group(split: ClassFolders, inside: str, options: DataOptions, notes: Notes)
 
 
 def _name_classes(splits: Sequence[ByClass], known: Collection[str]) -> list[ByClass]:
-    """By their folders' names, but by path where two have one name: Apple/Red and Pepper/Red."""
+    """By their folders' names, but by path where a split has both Apple/Red and Pepper/Red."""
     last = {folder: folder.rpartition("/")[2] for split in splits for folder in split}
-    counts = Counter(last.values())
-    names = {x: name if counts[name] == 1 and x not in known else x for x, name in last.items()}
+    counts = (Counter(last[folder] for folder in split) for split in splits)
+    shared = {name for own in counts for name, count in own.items() if count > 1}
+    names = {x: x if name in shared or x in known else name for x, name in last.items()}
     return [{names[folder]: paths for folder, paths in split.items()} for split in splits]
 
 

@@ -5,6 +5,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ from tdmer.data._table import (
     Columns,
     ImageIndex,
     NoLabels,
+    NoSuchColumn,
     Row,
     class_name,
+    doubtful_labels,
     find_columns,
     read_rows,
 )
@@ -56,8 +59,8 @@ def open_labelled(root: Path, options: DataOptions) -> Dataset:
     path = options.labels if options.labels.exists() else root / options.labels
     if not path.is_file():
         raise DataError(f"--labels needs a file, and {options.labels} is not one")
-    if (real := path.parent.resolve()).is_relative_to(root.resolve()):
-        path = root / real.relative_to(root.resolve()) / path.name
+    if ".." not in (relative := _seen_from(root, path)).parts:
+        path = root / relative
     table = _read(path, images, options)
     return _assemble(root, _with_companions(table, images, options, notes), images, options, notes)
 
@@ -71,11 +74,10 @@ def open_with_evident_table(root: Path, options: DataOptions) -> Dataset | None:
     for path in paths:
         try:
             readings[path] = _read(path, images, options)
-        except NoLabels as error:
-            if options.label_column and options.label_column in str(error):
-                readings[path] = error
-        except DataError as error:
-            if path.suffix.lower() != ".txt" or not isinstance(error.__cause__, UnicodeError):
+        except NoLabels:
+            continue
+        except DataError as error:  # an unreadable .txt is more likely prose than a table
+            if path.suffix.lower() != ".txt" or error.__cause__ is None:
                 readings[path] = error
     candidates = [x for x in readings if not _split_of(x, root).tests] or list(readings)
     if len(candidates) > 1:
@@ -88,6 +90,10 @@ def open_with_evident_table(root: Path, options: DataOptions) -> Dataset | None:
     if isinstance(table := readings[candidates[0]], DataError):
         raise table
     return _assemble(root, _with_companions(table, images, options, notes), images, options, notes)
+
+
+def _seen_from(root: Path, table: Path) -> Path:
+    return Path(os.path.relpath(table.parent.resolve(), root.resolve()), table.name)
 
 
 def _read(path: Path, images: ImageIndex, options: DataOptions) -> _Table:
@@ -119,23 +125,20 @@ def _with_companions(
 ) -> list[_Table]:
     """`train.csv` brings `val.csv` and `test.csv` with it."""
     root, tables = notes.root, [table]
-    own = _split_of(table.path, root)
+    own, same_column = (
+        _split_of(table.path, root),
+        replace(options, label_column=table.columns.label_name),
+    )
     for path in dict.fromkeys([*_find_tables(table.path.parent, 1), *_find_tables(root)]):
         split = _split_of(path, root)
         is_near = table.path.parent.parent == path.parent.parent or path.parent == table.path.parent
         is_alike = is_near and path.suffix == table.path.suffix and split.rest == own.rest
         if is_alike and split.tests and not own.tests:
-            with suppress(NoLabels):
-                other = _read(path, images, options)
-                if other.columns.label_name == table.columns.label_name or not _is_titled(table):
-                    tables.append(other)
-        if all(path != x.path for x in tables):
+            with suppress(NoLabels, NoSuchColumn):
+                tables.append(_read(path, images, same_column))
+        if split.word and all(path != x.path for x in tables):
             notes.pass_over("tables", path)
     return tables
-
-
-def _is_titled(table: _Table) -> bool:
-    return not table.columns.label_name.isdecimal()
 
 
 def _entries_of(
@@ -143,7 +146,7 @@ def _entries_of(
 ) -> Iterator[_Entry]:
     path, columns, root = table.path, table.columns, notes.root
     named_split, is_resumed = _split_of(path, root).word or "", options.layout is not None
-    home = os.path.relpath(path.parent, root)
+    home = _seen_from(root, path).parent.as_posix()
     for row in table.rows:
         file, label = row.cell(columns.file), class_name(row.cell(columns.label))
         split = row.cell(columns.split) or named_split
@@ -222,9 +225,7 @@ def _decide(
     return {
         "tables": [
             {
-                "path": os.path.relpath(table.path.resolve(), notes.root.resolve())
-                if not table.path.is_relative_to(notes.root)
-                else str(table.path.relative_to(notes.root)),
+                "path": str(_seen_from(notes.root, table.path)),
                 "columns": list(table.columns),
                 "in": _common_folder(own),
             }
@@ -271,10 +272,6 @@ def _class_names(train: ByClass, test: ByClass, options: DataOptions, notes: Not
     only_tested = test.keys() - train.keys()
     if unknown := sorted(only_tested - {*options.learnt}):
         raise DataError(f"the test rows have classes without training images: {some(unknown)}")
-    spellings = Counter(name.casefold() for name in train)
-    if alike := sorted(name for name in train if spellings[name.casefold()] > 1):
-        notes.warnings.append(
-            f"labels that differ only in case are separate classes: {some(alike)}"
-        )
+    notes.warnings += doubtful_labels(train)
     are_numbers = all(name.isdecimal() for name in train)
     return [*sorted(train, key=lambda x: (len(x) * are_numbers, x)), *sorted(only_tested)]

@@ -113,7 +113,7 @@ def _layout_in(top: _Folder, options: DataOptions, notes: Notes) -> Layout:
             return _layout_in(sets[0], options, notes)
     classes = _unwrapped(top, options, notes)
     if options.class_depth != 1:
-        _refuse_splits_as_classes(classes, notes)
+        _check_that_none_is_a_split(classes, notes)
     if options.test_split is not None:
         require_split(options.test_split, [])
     return Layout(_relative(classes, notes))
@@ -243,7 +243,7 @@ def _unwrapped(folder: _Folder, options: DataOptions, notes: Notes) -> _Folder:
     return folder
 
 
-def _refuse_splits_as_classes(level: _Folder, notes: Notes) -> None:
+def _check_that_none_is_a_split(level: _Folder, notes: Notes) -> None:
     if are_splits(level.names):
         raise NoClassFolders(
             f"{some(sorted(level.names))} in {level.path} are splits without a folder per class; "
@@ -251,7 +251,7 @@ def _refuse_splits_as_classes(level: _Folder, notes: Notes) -> None:
         )
     for folder in level.children:
         inner = folder.chain[-1].names
-        if len(inner & (level.names - {folder.name})) > 1:
+        if len((inner & level.names) - {folder.name}) > 1:
             raise DataError(
                 f"{folder.path} holds folders named like the classes beside it, so it is a split "
                 f"or a copy; move it away, or move the classes into train/. {_AS_THEY_ARE}"

@@ -5,7 +5,8 @@ import io
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +16,18 @@ from tdmer.data._files import IMAGE_SUFFIXES, plain_name
 from tdmer.data._split_names import SplitName
 
 MAX_TABLE_BYTES = 256 << 20
+_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "id")
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "usage", "dataset", "data_set", "phase")
+_MISSING = re.compile(r"nan|na|#?n/a|null|#[\w/]+[!?]")
 _SAMPLE_ROWS = 1000
 
 
 class NoLabels(DataError):
     """The file is no table of images with labels."""
+
+
+class NoSuchColumn(DataError):
+    """The table lacks the column that was asked for."""
 
 
 class Row(NamedTuple):
@@ -57,7 +64,7 @@ class ImageIndex:
         stem = _without_suffix(name)
         parts = stem.split("/")
         found = {}
-        for path in self._by_end.get("/".join(parts[-2:])) or self._by_end.get(parts[-1], ()):
+        for path in self._by_end.get("/".join(parts[-2:])) or self._by_end.get(parts[-1], []):
             own = plain_name(path) if stem != name else _without_suffix(plain_name(path))
             if f"/{own}".endswith(f"/{name}") or name.endswith(f"/{own}"):
                 found[path] = min(len(own), len(name))
@@ -122,11 +129,7 @@ def find_columns(
             f"several columns of {path} name images: {some([names[x] for x in files])}; keep one"
         )
     split = _split_column(names, body)
-    others = {
-        number: name
-        for number, name in enumerate(names)
-        if name and number not in (*files, split) and any(row.cell(number) for row in body)
-    }
+    others = {n: name for n, name in enumerate(names) if name and n not in (*files, split)}
     label = _label_column(path, others, label_column)
     return Columns(files[0], label, split, names[label]), body
 
@@ -150,11 +153,14 @@ def _find_header(
 
     start = next(number for number, row in enumerate(rows) if names_image(row))
     wide = [number for number in range(start) if sum(map(bool, rows[number].cells)) > 1]
-    titles = {*LABEL_COLUMNS, column_key(label_column or "label")}
+    titles = {*LABEL_COLUMNS, *_FILE_COLUMNS, column_key(label_column or "label")}
     titled = [number for number in wide if titles & set(map(column_key, rows[number].cells))]
     if not wide:
         return None, list(rows[start:])
-    header = rows[place := (titled or wide)[-1]]
+    header = rows[place := titled[-1] if titled else wide[0]]
+    cells = (pair for row in rows[start:] for pair in zip(row.cells, header.cells, strict=False))
+    if not titled and any(cell and cell == above for cell, above in cells):
+        return None, list(rows[place:])  # it has a label, so it is a row whose image is missing
     return header, [row for row in rows[place + 1 :] if row.cells != header.cells]
 
 
@@ -182,7 +188,7 @@ def _label_column(path: Path, columns: dict[int, str], wanted: str | None) -> in
     if len(found) != 1:
         choices = some(list(columns.values()), most=20)
         if wanted is not None and not found:
-            raise NoLabels(f"{path} has no column of labels {wanted!r}; choose from {choices}")
+            raise NoSuchColumn(f"{path} has no column of labels {wanted!r}; choose from {choices}")
         raise DataError(
             f"cannot tell which column of {path} holds the labels; "
             f"give --label-column one of {choices}, by name or by number"
@@ -191,5 +197,16 @@ def _label_column(path: Path, columns: dict[int, str], wanted: str | None) -> in
 
 
 def class_name(cell: str) -> str:
-    """A spreadsheet or pandas may have written 3 as 3.0."""
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)\.0+", cell)) else cell
+    """A spreadsheet, pandas or NumPy may have written 3 as 3.0 or 3.000e+00."""
+    is_float = re.fullmatch(r"-?\d{1,15}(\.0+|(\.\d+)?[eE]\+\d\d)", cell)
+    return str(int(float(cell))) if is_float and float(cell).is_integer() else cell
+
+
+def doubtful_labels(names: Collection[str]) -> Iterator[str]:
+    """Warnings about labels that look like slips."""
+    keys = {x: unicodedata.normalize("NFKC", x).casefold().rstrip(".") for x in names}
+    spellings = Counter(keys.values())
+    if alike := sorted(name for name, key in keys.items() if spellings[key] > 1):
+        yield f"labels that are spelt almost alike are taken as separate classes: {some(alike)}"
+    if blank := sorted(name for name, key in keys.items() if _MISSING.fullmatch(key)):
+        yield f"{some(blank)} is taken as a class; leave the cell empty if an image has no label"

@@ -16,10 +16,9 @@ from tdmer.data._class_folders import list_files
 from tdmer.data._dataset import DataError, DataOptions, Dataset, Found, Split, unused_options
 from tdmer.data._encoded import GROUP, EncodedSplit
 from tdmer.data._files import LOOSE_IMAGES, FileSources, find_images, plain_name, subfolders
-from tdmer.data._labelled import open_with_evident_table
 from tdmer.data._protocols import protocol_for
 from tdmer.data._registry import DATASETS
-from tdmer.data._split_names import TEST_WORDS, find_split
+from tdmer.data._split_names import TEST_WORDS, by_preference, find_split
 from tdmer.ops._layout import ImageShape
 from tdmer.tools._errors import ToolError
 from tdmer.tools._layouts import UNLABELLED, recognise
@@ -90,17 +89,12 @@ def open_image_set(
     assert path is not None
     if not path.exists():
         raise ToolError(f"{path} does not exist")
-    dataset, is_guessed = None, layout is None
+    is_guessed = layout is None
     layout = layout or ("folder" if options.labels else recognise(path))
-    if layout != UNLABELLED:
-        dataset = DATASETS[layout](options)
-    elif is_guessed and path.is_dir():
-        dataset = open_with_evident_table(path, options)
-    if dataset is None:
+    if layout == UNLABELLED:
         found = _open_unlabelled(path, image_size, options.workers)
     else:
-        layout = "folder" if layout == UNLABELLED else layout
-        found = _choose_split(dataset, options, path, layout, split or "train")
+        found = _choose_split(DATASETS[layout](options), options, path, layout, split or "train")
     if found.split is None and split is not None:
         raise ToolError(f"{path} has no splits; leave out --split to take all its images")
     if image_size not in (None, found.shape[-1]):
@@ -114,7 +108,7 @@ def open_image_set(
 
 
 def _warn(images: ImageSet, options: DataOptions, is_guessed: bool) -> None:
-    found = images.found or Found()
+    found = images.found or Found("no labels")
     messages = [*found.warnings, *unused_options(options, found)]
     if is_guessed and any(what.startswith(LOOSE_IMAGES) for what in found.passed_over):
         messages.append(
@@ -155,13 +149,12 @@ def _choose_split(
     if (named := find_split(split, dataset.found.test_splits)) in dataset.found.test_splits[1:]:
         other = DATASETS[layout](replace(options, test_split=named))
         return replace(found, images=other.test, class_names=other.class_names, found=other.found)
-    if split == "test" and "test_split" not in dataset.found.used:
-        folders = {folder.name.lower() for folder in subfolders(path)}
-        if {"val", "test"} <= folders:
-            raise ToolError(
-                f"{path} has both val and test images, and {layout} has labels only for val; "
-                "give the path of the test images themselves"
-            )
+    folders = by_preference([x.name for x in subfolders(path)] if path.is_dir() else [])
+    if named is None and find_split(split, folders) in folders[1:]:
+        raise ToolError(
+            f"the {split} images of {path} have no labels that {layout} can use; "
+            "give the path of those images themselves"
+        )
     return replace(found, images=test)
 
 

@@ -74,6 +74,7 @@ def test_nested_classes_and_the_other_test_split(tmp_path):
     places = {"ant": "Small/Social/ant", "bee": "Small/Social/bee", "cat": "Large/cat"}
     for name, greys in (("train", TRAIN), ("val", OTHER), ("test", TEST)):
         split(tmp_path, f"dataset/{name}/{{}}", {places[x]: greys[x] for x in CLASSES})
+    (tmp_path / "dataset/test/Large").rename(tmp_path / "dataset/test/Small/Furry")
     write(tmp_path, {"samples/natural/a.png": flat(99), "dataset/train.txt": b"a.png, 0, 0"})
     dataset = open_set("folder", tmp_path)
     assert levels(dataset, "test") == {"Large": [27], "Small": [7, 17]}

@@ -91,10 +91,10 @@ def test_cifar10_has_its_own_label_column(tmp_path):
 )
 def test_the_given_split_is_taken(tmp_path, train, test):
     write_table(tmp_path / f"{train}.parquet", {"image": cells(1, 2), "label": [0, 1]})
-    write_table(tmp_path / f"{test}.parquet", {"image": cells(3, 4), "label": [0, 1]})
+    write_table(tmp_path / f"{test}.parquet", {"image": cells(3, 4, 5), "label": [0, 1, 1]})
     dataset = open_set("parquet", tmp_path)
     assert levels(dataset, "train") == {"0": [1], "1": [2]}
-    assert levels(dataset, "test") == {"0": [3], "1": [4]}
+    assert levels(dataset, "test") == {"0": [3], "1": [4, 5]}
 
 
 def test_another_test_split_can_be_chosen(tmp_path):

@@ -62,7 +62,7 @@ def test_a_table_as_people_save_it(tmp_path, form):
 
 
 def test_numbers_are_labels_and_a_column_can_be_chosen(tmp_path):
-    text = table("", "train/{0}.png, {1}, 0", ["10", "10.0", "9", "9", "2.0", "2"])
+    text = table("", "train/{0}.png, {1}, 0", ["10", "1.0e+01", "9", "9", "2.0", "2"])
     data(tmp_path, {"train.txt": text})
     with pytest.raises(DataError, match="--label-column one of 2, 3"):
         read(tmp_path)
@@ -115,6 +115,9 @@ def test_class_folders_win_over_a_table_that_was_not_asked_for(tmp_path):
         ({"a.csv": table(), "b.tsv": FORMS["tabs"]}, "a.csv, b.tsv; choose one with --labels"),
         ({"a.csv": table() + "9.png,ant"}, r"line 8 of .* names '9.png'.*--skip-damaged"),
         ({"a.csv": "9.png,ant\n" + table("")}, "line 1 of .* names '9.png'"),
+        ({"a.csv": "9,ant\n" + table("", "{0},{1}")}, "line 1 of .* names '9'"),
+        ({"a.csv": table("photo,kind\n9,fox", "{0},{1}")}, "line 2 of .* names '9'"),
+        ({"a.csv": table("file,label,by", "{0}.png,,{1}")}, "no training image"),
         ({"a.csv": table() + "0.png,bee"}, "line 2 of .* line 8 of .* different labels"),
         ({"a.csv": table().replace("0.png,ant", "0.png,ant, red")}, "line 2 of .* more cells"),
         ({"a.csv": table().replace("1.png,ant", '1.png,"ant')}, "close its quotes"),
@@ -135,6 +138,13 @@ def test_rows_without_an_image_or_a_label_are_named(tmp_path):
         "rows without a label: line 2 of a.csv",
         "rows without an image: line 8 of a.csv",
     ]
+
+
+def test_labels_that_look_like_slips_get_a_warning(tmp_path):
+    data(tmp_path, {"a.csv": table(labels=["ant", "Ant.", "bee", "bee", "NaN", "NaN"])})
+    alike, missing = open_set("folder", tmp_path).found.warnings
+    assert alike.endswith("separate classes: Ant., ant")
+    assert missing.startswith("NaN is taken as a class")
 
 
 def test_the_size_limit(tmp_path, monkeypatch):

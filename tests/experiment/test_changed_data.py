@@ -58,7 +58,7 @@ def test_a_change_is_refused_by_name(resume, source, target, complaint):
 
 
 def test_the_loss_of_learnt_classes_is_told(resume):
-    assert resume().warnings[-1].startswith("--dytox-depth has no effect")
+    assert not any("images" in warning for warning in resume().warnings)
     for folder in ("train/a", "train/b", "test/b"):
         shutil.rmtree(Path("data", folder))
     *_, training, test = resume().warnings
