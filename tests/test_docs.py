@@ -64,6 +64,7 @@ def supply_named_files(page):
     for folder in ("examples", "sweeps"):
         shutil.copytree(ROOT / folder, folder)
     write_patches(Path("pets"))
+    shutil.copytree("pets", "GroceryStoreDataset/dataset")
     shutil.copytree("pets/test/a", "holiday")
     shutil.copytree("pets/test", "new-classes")
     shutil.copy("holiday/0.png", "photo.jpg")
