@@ -31,7 +31,7 @@ class Brisk(Learner):
         setup: Setup,
         *,
         muon_rate: float = 0.03,
-        small_share: float = 0.7,
+        small_share: float = 0.75,
         smoothing: float = 0.1,
         prior_weight: float = 1.0,
     ) -> None:
