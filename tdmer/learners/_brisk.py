@@ -12,7 +12,7 @@ from tdmer.learners._muon import LinearMuon
 from tdmer.models._cifar_resnet import Block
 from tdmer.models._classifier import Outputs
 
-FIRST_EPOCHS, LATER_EPOCHS = 40, 14
+FIRST_EPOCHS, LATER_EPOCHS = 40, 10
 SMALL_SIDE = 0.75  # of the image's
 BRANCH_SCALE = 0.3  # at first, of a CIFAR ResNet's residual branches
 RATE_CHANGES = 16  # in an epoch
