@@ -138,7 +138,7 @@ class Resolved:
             raise SettingsError("cim-cam needs a network that pools feature maps; use --codec cim")
 
         warnings = cautions(settings, self.options, self.dataset, lineage, self.team.size)
-        warnings += check_task_sizes(settings, lineage, is_resumed=self.earlier is not None)
+        warnings += check_task_sizes(settings, lineage)
 
         left_out = self.earlier.skipped if self.earlier else ()
         dataset, skipped = check_images(self.dataset, order, self.options, left_out)

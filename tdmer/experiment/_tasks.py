@@ -25,18 +25,19 @@ def label_spans(settings: Settings, lineage: Lineage) -> list[range]:
     return spans_ending_at([*lineage.inherited, *(old + span.stop for span in own)])
 
 
-def check_task_sizes(settings: Settings, lineage: Lineage, is_resumed: bool) -> list[str]:
-    """Refuses a task from which the learner would learn nothing; a resumed run gets a warning."""
+def check_task_sizes(settings: Settings, lineage: Lineage) -> list[str]:
+    """Warns of a task that would teach nothing, and refuses it under `--from`."""
     fewest, spans = LEARNERS[settings.learner]._fewest_new_classes, label_spans(settings, lineage)
     for number, span in enumerate(spans, 1):
         if len(span) < fewest and number > len(lineage.inherited) and len(spans) > 1:
             fault = (
                 f"{settings.learner} learns a task's classes only against each other, so each task "
-                f"needs at least {fewest} new ones, but task {number} has {len(span)}"
+                f"needs at least {fewest} new ones, but task {number} has {len(span)}; "
+                "change --increment, --base or --classes"
             )
-            if is_resumed:
-                return [fault]
-            raise SettingsError(f"{fault}; change --increment, --base or --classes")
+            if lineage.inherited:
+                raise SettingsError(fault)
+            return [fault]
     return []
 
 

@@ -51,9 +51,9 @@ def test_warnings(cli, line, warning):
 
 @pytest.mark.parametrize("learner", ["finetune", "lwf"])
 @pytest.mark.parametrize(("flags", "task"), [("1", 1), ("1 --base 2", 2), ("2", 2)])
-def test_a_task_that_would_teach_nothing_is_refused(cli, learner, flags, task):
-    status, _, errors = cli(f"{RUN} --learner {learner} --increment {flags}")
-    assert (status, errors.count("\n"), Path("runs").exists()) == (2, 1, False)
+def test_a_task_that_would_teach_nothing_gets_a_warning(cli, learner, flags, task):
+    status, _, errors = cli(f"{DRY_RUN} --learner {learner} --increment {flags}")
+    assert (status, errors.count("\n"), errors.split()[:2]) == (0, 1, ["warning:", learner])
     assert f"at least 2 new ones, but task {task} has 1" in errors
 
 
