@@ -80,7 +80,9 @@ def _can_run(network: nn.Module, chains: list[tuple[Any, list[Layer]]], images: 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+    return (
+        type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+    )
 
 
 def _is_all_watched() -> bool:

@@ -44,7 +44,8 @@ class Meter(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op, kwargs = getattr(func, "overloadpacket", None), kwargs or {}
+        op: Any = getattr(func, "overloadpacket", None)
+        kwargs = kwargs or {}
         if op is not None and op not in flop_registry and torch.is_inference_mode_enabled():
             with self:  # that mode passes `linear` and `conv2d` on whole
                 if (out := func.decompose(*args, **kwargs)) is not NotImplemented:

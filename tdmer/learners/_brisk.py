@@ -53,7 +53,9 @@ class Brisk(Learner):
         turn = self._small_share
         parts = [("small", 0.0, turn, _shrink), ("train", turn, 1.0, None)]
         return [
-            stage(name, schedule=LinearMuon(epochs, rate, *span), mix=mix, rate_changes=RATE_CHANGES)
+            stage(
+                name, schedule=LinearMuon(epochs, rate, *span), mix=mix, rate_changes=RATE_CHANGES
+            )
             for name, *span, mix in parts
             if span[0] < span[1]
         ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn, optim
@@ -46,7 +46,7 @@ class Muon(optim.AdamW):
         """Uses up the gradients, so that Adam passes these weights over."""
         directions = []
         for weight in weights:
-            state, gradient, weight.grad = self.state[weight], weight.grad, None
+            state, gradient, weight.grad = self.state[weight], cast(Tensor, weight.grad), None
             if not state:
                 # Adam expects a step in every state that it loads.
                 state.update(momentum=torch.zeros_like(weight), step=weight.new_zeros(()))

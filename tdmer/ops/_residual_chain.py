@@ -101,7 +101,7 @@ class _Chain(torch.autograd.Function):
         maps, units = all_maps[0], _units(learnt, [(None, None)] * count)
         if torch.is_grad_enabled():  # a second derivative is wanted, which only torch has
             # Views, or the gradient of one input would also pass through the others' history.
-            inputs = [x if x is None else x.view_as(x) for x in (maps, shortcut, *learnt)]
+            inputs: Any = [x if x is None else x.view_as(x) for x in (maps, shortcut, *learnt)]
             units = _units(inputs[2:], [(None, None)] * count)
             out = twin(inputs[0], inputs[1], units, ctx.epsilon, momentum=0.0)
             needed = ctx.needs_input_grad[3:]

@@ -91,6 +91,25 @@ def test_an_altered_network_runs_its_own_modules(launches, alter):
     assert not launches
 
 
+def test_a_hook_on_all_modules_is_called(launches):
+    with nn.modules.module.register_module_forward_hook(lambda _, __, out: out * 0.9):
+        assert_as_its_modules(resnet())
+    assert not launches
+
+
+def test_a_block_may_appear_twice(launches):
+    network = resnet().eval().requires_grad_(False)
+    network.stages[0].append(network.stages[0][0])
+    assert_as_its_modules(network)
+    assert launches
+
+
+def test_saved_maps_may_come_back_in_another_layout(launches):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        assert_as_its_modules(resnet())
+    assert "chain_backward" in launches
+
+
 def test_gradients_in_eval_mode_one_image_and_doubles_are_left_to_torch(launches):
     assert_as_its_modules(resnet().eval())
     assert_as_its_modules(resnet(), IMAGES[:1])

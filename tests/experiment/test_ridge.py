@@ -22,7 +22,7 @@ def test_scores_are_those_of_class_balanced_ridge_regression(sizes, monkeypatch)
 
     inputs = head._expand(features).double()
     weights = (len(labels) / 3 / torch.tensor(sizes).double())[labels, None]
-    gram = inputs.T @ (weights * inputs) + 0.3 * torch.eye(64)
+    gram = inputs.T @ (weights * inputs) + 0.1 * torch.eye(64)
     expected = inputs @ torch.linalg.solve(gram, inputs.T @ (weights * F.one_hot(labels)))
     torch.testing.assert_close(head.scores(features), expected.float(), atol=1e-4, rtol=0)
     assert inputs.norm(dim=1).mean() == pytest.approx(1, abs=0.15)

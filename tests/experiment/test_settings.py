@@ -82,7 +82,7 @@ def test_a_preset_follows_the_learner():
 
 
 def test_published_figures_belong_to_presets_and_learners():
-    assert PUBLISHED.keys() == PRESETS.keys() - {"quick", "demo"}
+    assert PUBLISHED.keys() == PRESETS.keys() - {"cifar100-fast", "quick", "demo"}
     assert {row.learner for rows in PUBLISHED.values() for row in rows} <= LEARNERS.keys()
 
 

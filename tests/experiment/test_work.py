@@ -30,9 +30,37 @@ def test_attention_is_counted():
     assert meter.multiply_adds == 2 * 2 * 5 * 5 * 4
 
 
-@pytest.mark.parametrize("learner", ["icarl", "dytox++", "acil"])
+def test_a_backward_pass_counts_only_if_it_runs():
+    network, images = CifarResNet(1), torch.zeros(2, 3, 8, 8)
+    with metered() as fused:
+        forward_in("fp32", network, images)
+    with metered() as plain, torch.no_grad():
+        network(images)
+    with metered() as inferred, torch.inference_mode():
+        network(images)
+    assert fused.multiply_adds == plain.multiply_adds == inferred.multiply_adds > 0
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+def test_each_gradient_of_a_grouped_convolution_costs_what_it_does(layer):
+    with metered() as meter:
+        layer(8, 8, 3, padding=1, groups=4)(
+            torch.zeros(1, 8, 5, 5).requires_grad_()
+        ).sum().backward()
+    assert meter.multiply_adds == 3 * (8 * 5 * 5) * (2 * 9)
+
+
+def test_a_compiled_function_is_counted():
+    square = torch.compile(lambda x: x @ x, fullgraph=True, backend="eager")
+    with metered() as meter:
+        square(torch.eye(3))
+    assert meter.multiply_adds == 27
+
+
+@pytest.mark.parametrize("learner", ["icarl", "brisk", "dytox++", "acil"])
 def test_a_run_records_all_that_a_meter_around_it_sees(tmp_path, monkeypatch, learner):
     changes = {"learner": learner, "classes": 4, "codec": "raw", "rank": None, "max_error": None}
+    changes["batch_size"] = 8  # no batch is short, whose update would count only in part
     counted = run_in(tmp_path / "counted", **changes)
     monkeypatch.setattr(StageTrainer, "image_cost", lambda *_: 0)
     with metered() as meter:
