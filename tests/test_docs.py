@@ -22,7 +22,7 @@ from tests.photos import photo_crops
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text("utf-8")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 
 
@@ -117,9 +117,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_public_name_is_documented():
-    text = "".join(
-        PAGES[f"docs/{name}.md"] for name in ("api", "memory", "extending", "using-a-run")
-    )
+    pages = ("reference/api", "guides/memory", "guides/extending", "guides/using-a-run")
+    text = "".join(PAGES[f"docs/{name}.md"] for name in pages)
     names = set(tdmer.__all__)
     for name in tdmer.__all__:
         names.update(member for member in dir(getattr(tdmer, name)) if member[0] != "_")

@@ -1,4 +1,4 @@
-"""Atomic writes, and the checksummed safetensors container of docs/formats.md."""
+"""Atomic writes, and the checksummed safetensors container of docs/reference/formats.md."""
 
 import hashlib
 import json

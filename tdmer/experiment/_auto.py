@@ -1,4 +1,4 @@
-"""`--codec auto`: the best use of a budget that has been found. docs/auto.md has the evidence."""
+"""`--codec auto`: the best use of a budget that has been found. See docs/reference/auto.md."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's whole state, as one record of JSON and tensors. See docs/formats.md."""
+"""A run's whole state, as one record of JSON and tensors. See docs/reference/formats.md."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass

@@ -70,7 +70,9 @@ def read_pycil_settings(path: Path) -> Values:
     settings |= _compression(file)
     _check_hyperparameters(file, model, dataset)
     if model in _DEPARTING:
-        file.note(f"model_name: tdmer's {model} departs from PyCIL's; see docs/learners.md")
+        file.note(
+            f"model_name: tdmer's {model} departs from PyCIL's; see docs/reference/learners.md"
+        )
     if file.take("prefix", str) is not None:
         file.note("prefix is ignored; --out names the run's folder")
     file.finish(model)
@@ -143,7 +145,9 @@ def _data(file: _File, dataset: str) -> Values:
     """PyCIL's seed shuffles the classes. It always seeds torch with 1, which is tdmer's default."""
     name, classes = _DATASETS[dataset]
     if dataset == "imagenet100":
-        file.note("dataset: imagenet100 is the subset of seed 1993; see docs/data.md for the other")
+        file.note(
+            "dataset: imagenet100 is the subset of seed 1993; see docs/guides/data.md for the other"
+        )
     first, increment = file.take("init_cls", int), file.take("increment", int)
     if first is not None and first < 1:
         raise file.error(f"init_cls must be at least 1, not {first}")

@@ -1,4 +1,4 @@
-"""The learners, and all that a new one is written with. See docs/extending.md."""
+"""The learners, and all that a new one is written with. See docs/guides/extending.md."""
 
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages

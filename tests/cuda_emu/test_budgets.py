@@ -1,4 +1,4 @@
-"""The tuned CP kernels keep to the shared memory and the accesses of docs/cuda-limits.md."""
+"""The tuned CP kernels keep to the shared memory and accesses of docs/internals/cuda-limits.md."""
 
 from typing import NamedTuple
 

@@ -22,7 +22,7 @@ def product(factors):
 
 
 def pack(weights, columns):
-    """Codes from halves (N, R) and integers (N, R, C + H + W), as docs/formats.md lays them out."""
+    """Codes from halves (N, R) and integers (N, R, C + H + W), as in docs/reference/formats.md."""
     halves = np.asarray(weights, "<f2")[..., None].view(np.uint8)
     rows = np.concatenate([halves, (np.asarray(columns) + 128).astype(np.uint8)], axis=2)
     return torch.from_numpy(rows).flatten(1)

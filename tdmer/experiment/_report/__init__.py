@@ -1,1 +1,1 @@
-"""Tables, plots and a page from finished runs. See docs/reports.md."""
+"""Tables, plots and a page from finished runs. See docs/guides/reports.md."""

@@ -1,4 +1,4 @@
-"""Constants and geometry of docs/sparse-tucker.md. csrc/sparse_format.h is the native mirror."""
+"""Constants and geometry of docs/internals/sparse-tucker.md, which csrc/sparse_format.h mirrors."""
 
 import math
 
