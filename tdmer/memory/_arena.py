@@ -141,9 +141,8 @@ class Arena:
         other.starts = self.lengths.cumsum().reshape(self.lengths.shape) - self.lengths
         other.rows, other._lookup = dict(self.rows), None
         other.buffer = _allocate(self.nbytes, torch.device("cpu"))
-        moves = np.stack([self.starts, other.starts, self.lengths], axis=2)[self.lengths > 0]
-        for source, target, length in moves.tolist():
-            other.buffer[target : target + length] = self.buffer[source : source + length]
+        moves = np.stack([self.starts, other.starts, self.lengths], axis=2).reshape(-1, 3)
+        _copy_segments(self.buffer, other.buffer, moves)
         return other
 
     def for_pickle(self) -> tuple["Arena", Tensor]:
@@ -177,6 +176,10 @@ class Arena:
             self.nbytes += sum(lengths) - sum(self.lengths[row].tolist())
             self.table[row], self.starts[row], self.lengths[row] = entry, starts, lengths
 
+    def reallocate(self, size: int) -> None:
+        """Give an arena that has no classes a new buffer of `size` bytes."""
+        self.buffer = _allocate(size, self.buffer.device)
+
     def emptied(
         self, image_shape: ImageShape, quota: Quota, contents: Mapping[int, ClassContent]
     ) -> set[int]:
@@ -197,6 +200,7 @@ class Arena:
         """Write `contents` by row, and cut the other classes to `quota`, in `size` bytes.
 
         Rows past the table's end add classes. `contents` must not be views of the arena.
+        If `size` differs from the buffer's size, a new buffer replaces the old one.
         """
         old_count = len(self.table)
         added = [(0, sum(row >= old_count for row in contents)), (0, 0)]
@@ -227,13 +231,15 @@ class Arena:
         device = self.buffer.device
         lookup = _make_lookup(table, starts, device)
         scratch = _allocate(min(_MOVE_BYTES, int(kept_bytes.max(initial=0))), device)
-        buffer = self.buffer
-        if size > len(buffer):
-            buffer = _allocate(size, device)
+        buffer = self.buffer if size == len(self.buffer) else _allocate(size, device)
+        if size > len(self.buffer):
             buffer[: len(self.buffer)] = self.buffer
 
         moves = np.stack([self.starts, starts[:old_count], kept_bytes], axis=2).reshape(-1, 3)
-        _move_segments(buffer, moves, scratch)
+        if size < len(self.buffer):
+            _copy_segments(self.buffer, buffer, moves)
+        else:
+            _move_segments(buffer, moves, scratch)
         for row, content in contents.items():
             for start, segment in zip(starts[row].tolist(), segments[row], strict=True):
                 if len(segment):
@@ -315,6 +321,12 @@ def _allocate(size: int, device: torch.device) -> Tensor:
             f"Cannot allocate {size} bytes for the replay memory on {device}. "
             "Lower the budget, or use a device with more memory."
         ) from error
+
+
+def _copy_segments(old: Tensor, new: Tensor, moves: np.ndarray) -> None:
+    """Apply (source, target, length) rows from one buffer to another."""
+    for source, target, length in moves[moves[:, 2] > 0].tolist():
+        new[target : target + length] = old[source : source + length]
 
 
 def _move_segments(buffer: Tensor, moves: np.ndarray, scratch: Tensor) -> None:

@@ -26,5 +26,9 @@ class ClassContent(NamedTuple):
         if not self.unordered:
             return self
         order = torch.from_numpy(rng.permutation(len(self.coded)))
+        return self.permuted(order)._replace(unordered=False)
+
+    def permuted(self, order: Tensor) -> "ClassContent":
+        """The same class with its codes and their extras in `order`, on the CPU."""
         extras = self.extras and (self.extras[0], self.extras[1].cpu()[order])
-        return self._replace(coded=self.coded.to("cpu").take(order), unordered=False, extras=extras)
+        return self._replace(coded=self.coded.to("cpu").take(order), extras=extras)

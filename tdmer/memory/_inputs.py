@@ -1,4 +1,4 @@
-"""Checks of what `ReplayMemory` and its `add` are given."""
+"""Checks of what `ReplayMemory` and its methods are given."""
 
 import numpy as np
 import torch
@@ -13,7 +13,15 @@ from tdmer.ops._layout import ImageShape
 _INT64_MAX = 2**63 - 1
 
 
-def check_budget(value: int | None, name: str) -> int | None:
+def check_budgets(
+    budget_bytes: int | None, bytes_per_class: int | None
+) -> tuple[int | None, int | None]:
+    if (budget_bytes is None) == (bytes_per_class is None):
+        raise ValueError("Pass exactly one of budget_bytes and bytes_per_class.")
+    return _budget(budget_bytes, "budget_bytes"), _budget(bytes_per_class, "bytes_per_class")
+
+
+def _budget(value: int | None, name: str) -> int | None:
     return None if value is None else check_integer(value, name, 1, _INT64_MAX)
 
 

@@ -1,4 +1,4 @@
-"""An `add` with new classes or with features, which rewrites the classes that it touches."""
+"""Plans that rewrite whole classes: for a `resize`, or an `add` with new classes or features."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,6 @@ from torch import Tensor
 from tdmer.codecs._packed import Packed
 from tdmer.memory._arena import LABEL, RAW, UNORDERED, Arena
 from tdmer.memory._content import ClassContent
-from tdmer.memory._extras import Schema
 from tdmer.memory._quota import Quota
 from tdmer.memory._selection import Offer, Selection, fill_coded
 from tdmer.memory._stream import plan_stream
@@ -24,7 +23,6 @@ def plan_rebuild(
     arena: Arena,
     members: Mapping[int, np.ndarray],
     offer: Offer,
-    schema: Schema,
     features: Tensor | None,
     quota: Quota,
     rng: np.random.Generator,
@@ -53,14 +51,41 @@ def plan_rebuild(
     if streamed:
         # These classes have now shrunk, in copies. Their new images join as in any other step.
         rows = [arena.rows[label] for label in streamed]
-        size = len(rows) * (quota.raw * (math.prod(offer.shape) + schema.nbytes) + quota.room)
-        draft = Arena(size, arena.codec, torch.device("cpu"))
-        draft.update(offer.shape, quota, dict(enumerate(contents[r] for r in rows)), size, schema)
+        draft = _draft(arena, quota, [contents[row] for row in rows])
         plan = plan_stream(draft, streamed, offer, rng)
         draft.apply(plan.patches)
         contents |= {row: draft.read(number, offer.shape) for number, row in enumerate(rows)}
         short = [shortage for shortage in short if shortage.label not in streamed] + plan.short
     return contents, short
+
+
+def plan_resize(arena: Arena, quota: Quota, seed: int) -> dict[int, ClassContent]:
+    """The unordered classes by row, shuffled and cut to `quota`. `Arena.update` cuts the rest."""
+    shape, contents = arena.image_shape, {}
+    assert shape is not None
+    # Seeded Avalanche runs depend on this generator, and on the classes staying marked unordered.
+    generator = torch.Generator("cpu").manual_seed(seed)
+    for row in np.flatnonzero(arena.table[:, UNORDERED]).tolist():
+        stored = arena.read(row, shape)
+        order = torch.randperm(len(stored.coded), generator=generator, device="cpu")
+        draft = _draft(arena, arena.quota, [stored.permuted(order)])
+        draft.update(shape, quota, {}, _slot_bytes(arena, quota), arena.schema)
+        contents[row] = draft.read(0, shape)
+    return contents
+
+
+def _draft(arena: Arena, quota: Quota, classes: list[ClassContent]) -> Arena:
+    """A scratch arena on the CPU that holds copies of some of `arena`'s classes."""
+    assert arena.image_shape is not None
+    size = len(classes) * _slot_bytes(arena, quota)
+    draft = Arena(size, arena.codec, torch.device("cpu"))
+    draft.update(arena.image_shape, quota, dict(enumerate(classes)), size, arena.schema)
+    return draft
+
+
+def _slot_bytes(arena: Arena, quota: Quota) -> int:
+    assert arena.image_shape is not None
+    return quota.raw * (math.prod(arena.image_shape) + arena.schema.nbytes) + quota.room
 
 
 def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:

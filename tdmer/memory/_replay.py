@@ -20,7 +20,7 @@ from tdmer.memory._decoding import batch_from
 from tdmer.memory._extras import pack_extras
 from tdmer.memory._inputs import (
     as_features,
-    check_budget,
+    check_budgets,
     check_max_error,
     check_schema,
     check_shape,
@@ -28,7 +28,7 @@ from tdmer.memory._inputs import (
 )
 from tdmer.memory._locks import Locks, reads
 from tdmer.memory._quota import Quota, plan_quota
-from tdmer.memory._rebuild import plan_rebuild
+from tdmer.memory._rebuild import plan_rebuild, plan_resize
 from tdmer.memory._record import (
     as_state_dict,
     fill_arena,
@@ -43,6 +43,7 @@ from tdmer.memory._warnings import (
     Shortage,
     warn_if_codec_saves_nothing,
     warn_of_empty_classes,
+    warn_of_emptying_resize,
     warn_of_shortage,
 )
 from tdmer.ops import Augment, Draws
@@ -89,10 +90,7 @@ class ReplayMemory:
         bytes_per_class: int | None = None,
         herd_coded: bool = False,
     ) -> None:
-        if (budget_bytes is None) == (bytes_per_class is None):
-            raise ValueError("Pass exactly one of budget_bytes and bytes_per_class.")
-        self._budget_bytes = check_budget(budget_bytes, "budget_bytes")
-        self._bytes_per_class = check_budget(bytes_per_class, "bytes_per_class")
+        self._budget_bytes, self._bytes_per_class = check_budgets(budget_bytes, bytes_per_class)
         self._raw_fraction = check_number(raw_fraction, "raw_fraction", 0.0, 1.0)
         self._max_error = check_max_error(max_error)
         self._seed = check_integer(seed, "seed", 0, 2**64 - 1)
@@ -105,6 +103,7 @@ class ReplayMemory:
         self._locks = Locks()
 
     @property
+    @reads
     def budget_bytes(self) -> int:
         """The limit on `nbytes`. With `bytes_per_class`, that times the classes so far."""
         return self._budget_for(len(self._arena.table))
@@ -219,7 +218,7 @@ class ReplayMemory:
                 class_count = len(arena.table) + new_classes
                 quota = self._plan(class_count, shape, schema.nbytes)
                 contents, short = plan_rebuild(
-                    arena, members, offer, schema, feature_rows, quota, rng, self._herd_coded
+                    arena, members, offer, feature_rows, quota, rng, self._herd_coded
                 )
                 if self.image_shape is None:
                     warn_if_codec_saves_nothing(self.codec, shape, list(contents.values()))
@@ -235,6 +234,29 @@ class ReplayMemory:
                 write()
                 self._reported_shortage |= bool(short)
                 self._counter += 1
+
+    def resize(
+        self, budget_bytes: int | None = None, *, bytes_per_class: int | None = None
+    ) -> None:
+        """Change the budget in place."""
+        budgets = check_budgets(budget_bytes, bytes_per_class)
+        with self._locks.change:
+            if budgets == (self._budget_bytes, self._bytes_per_class):
+                return
+            arena, shape, schema = self._arena, self.image_shape, self._arena.schema
+            size = _total_bytes(*budgets, len(arena.table))
+            if shape is None:
+                write = partial(arena.reallocate, size)
+            else:
+                class_bytes = size // len(arena.table)
+                quota = plan_quota(class_bytes, shape, self.codec, self.raw_fraction, schema.nbytes)
+                contents = plan_resize(arena, quota, self._seed)
+                if labels := sorted(arena.emptied(shape, quota, contents)):
+                    warn_of_emptying_resize(labels)
+                write = partial(arena.update, shape, quota, contents, size, schema)
+            with self._locks.writing():
+                write()
+                self._budget_bytes, self._bytes_per_class = budgets
 
     @reads
     def sample(
@@ -353,7 +375,7 @@ class ReplayMemory:
         self._arena = Arena.from_pickle(snapshot, place, self._budget_for(len(snapshot.table)))
 
     def _budget_for(self, class_count: int) -> int:
-        return self._budget_bytes or class_count * (self._bytes_per_class or 0)
+        return _total_bytes(self._budget_bytes, self._bytes_per_class, class_count)
 
     def _plan(self, class_count: int, shape: ImageShape, extra_bytes: int = 0) -> Quota:
         class_bytes = self._budget_for(class_count) // class_count
@@ -397,3 +419,7 @@ class ReplayMemory:
             quota = memory._plan(len(classes), shape, schema.nbytes)
             fill_arena(memory._arena, exemplars, quota, memory._budget_for(len(classes)))
         return memory
+
+
+def _total_bytes(budget_bytes: int | None, bytes_per_class: int | None, class_count: int) -> int:
+    return budget_bytes or class_count * (bytes_per_class or 0)

@@ -1,4 +1,4 @@
-"""What `add` tells its caller when a memory keeps less than it should."""
+"""The warnings that `add` and `resize` give when a memory keeps less than it should."""
 
 import math
 import warnings
@@ -60,4 +60,12 @@ def warn_of_empty_classes(labels: Sequence[int]) -> None:
         f"Class {labels[0]} has no exemplar, as its share of the budget is too small for its "
         "codes. Raise the budget, or compress more.",
         stacklevel=_CALLER_OF_ADD,
+    )
+
+
+def warn_of_emptying_resize(labels: Sequence[int]) -> None:
+    warnings.warn(
+        f"The new budget leaves {len(labels)} of the classes without an exemplar, including class "
+        f"{labels[0]}. Use a larger budget, or add images of these classes again.",
+        stacklevel=3,
     )

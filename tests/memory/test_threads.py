@@ -85,8 +85,9 @@ def paused(monkeypatch, threads):
         partial(add, label=0, start=100),
         lambda memory: memory.set_extras(range(20), {"number": -torch.arange(20)}),
         lambda memory: memory.load_state_dict(tdmer.ReplayMemory(99).state_dict()),
+        lambda memory: memory.resize(700),
     ],
-    ids=["new class", "stream", "set_extras", "load_state_dict"],
+    ids=["new class", "stream", "set_extras", "load_state_dict", "resize"],
 )
 def test_two_changes_at_once_act_as_one_after_the_other(paused, threads, second, tmp_path):
     memory, expected = filled(), filled()
@@ -115,6 +116,15 @@ def test_no_call_sees_an_add_half_written(paused, threads, read):
     memory, expected = filled(), filled()
     add(expected, 3)
     with paused(partial(add, memory, 3), _arena, "_move_segments"):
+        wait([seen := threads.submit(read, memory)], CHANCE)
+    torch.testing.assert_close(seen.result(PATIENCE), read(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_no_call_sees_a_resize_half_written(paused, threads, read):
+    memory, expected = filled(), filled()
+    expected.resize(1000)
+    with paused(partial(memory.resize, 1000), _arena, "_copy_segments"):
         wait([seen := threads.submit(read, memory)], CHANCE)
     torch.testing.assert_close(seen.result(PATIENCE), read(expected), rtol=0, atol=0)
 
