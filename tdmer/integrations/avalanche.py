@@ -12,7 +12,6 @@ from torch import Tensor
 from tdmer import Codec, ReplayMemory
 from tdmer.codecs._codes import DEFAULT_CODEC
 from tdmer.integrations._image_forms import ImageForm, to_pixels
-from tdmer.integrations._resizing import resized
 from tdmer.ops._checks import check_integer
 
 try:
@@ -122,8 +121,9 @@ class CompressedBuffer(ExemplarsBuffer):
         """Change the budget to `new_size` raw images. If this raises, the buffer is unchanged."""
         new_size = check_integer(new_size, "new_size", 1)
         if self._memory is not None and new_size != self.max_size:
-            budget = self._memory.budget_bytes // self.max_size * new_size
-            self._adopt(resized(self._memory, budget), self._groups)
+            memory = copy.deepcopy(self._memory)  # a loader may still be reading the original
+            memory.resize(memory.budget_bytes // self.max_size * new_size)
+            self._adopt(memory, self._groups)
         self.max_size: int = new_size
 
     def _chunks(
