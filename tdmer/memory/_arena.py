@@ -26,7 +26,7 @@ LABEL, RAW, CODED, SEEN, TESTED, PASSED, UNORDERED = range(len(COLUMNS))
 _SEGMENTS = 5
 IMAGES, IMAGE_EXTRAS, ENDS, CODE_EXTRAS, CODES = range(_SEGMENTS)
 
-_MOVE_BYTES = 4 << 20  # the most scratch that moving exemplars takes
+_MOVE_BYTES = 4 << 20  # the size limit of the scratch buffer for moving exemplars
 
 
 class BudgetError(MemoryError):
@@ -85,7 +85,7 @@ class Arena:
 
     @property
     def coded_bytes(self) -> np.ndarray:
-        """What each class's codes take, with their offsets and extras."""
+        """The bytes of each class's codes, including their offsets and extras."""
         return self.lengths[:, ENDS:].sum(1)
 
     def store(self, image_shape: ImageShape) -> Store:
@@ -108,7 +108,7 @@ class Arena:
         return ClassContent(label, images, coded, seen, tested, passed, bool(unordered), extras)
 
     def find_codes(self, positions: Tensor, image_shape: ImageShape) -> FoundCodes:
-        """The codes among any positions, copied."""
+        """Copy the codes at `positions`, skipping positions that hold no coded exemplar."""
         classes = self._find().classes[self._rows_at(positions)]
         labels, first, raw_count, _, ends_offset, coded_offset = classes.unbind(1)
         numbers = positions - first - raw_count
@@ -146,9 +146,9 @@ class Arena:
         return other
 
     def for_pickle(self) -> tuple["Arena", Tensor]:
-        """Without the unused bytes. An empty tensor names the device, for `map_location`."""
+        """Return a snapshot, and an empty tensor that records the device for `map_location`."""
         snapshot: Any = self.snapshot()
-        # torch would hand a new process this copy's shared memory, which is freed before it starts.
+        # torch would send a tensor as shared memory, which is freed before the new process starts.
         if get_spawning_popen() is not None:
             snapshot.buffer = snapshot.buffer.numpy()
         return snapshot, self.buffer.new_empty(0)
@@ -183,7 +183,7 @@ class Arena:
     def emptied(
         self, image_shape: ImageShape, quota: Quota, contents: Mapping[int, ClassContent]
     ) -> set[int]:
-        """The labels that this `update` would leave without an exemplar."""
+        """The labels that `update` would leave without an exemplar, given these arguments."""
         table, _ = self._cut(image_shape, quota, contents)
         is_lost = self.table[:, [RAW, CODED]].any(1) & ~table[:, [RAW, CODED]].any(1)
         cut = {int(table[row, LABEL]) for row in np.flatnonzero(is_lost) if row not in contents}
@@ -255,7 +255,7 @@ class Arena:
     def _cut(
         self, image_shape: ImageShape, quota: Quota, replaced: Collection[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The table and the segments' lengths, without what `quota` cannot hold."""
+        """Return the table and the segment lengths as they would be after a cut to `quota`."""
         table, lengths, extra_bytes = self.table.copy(), self.lengths.copy(), self.schema.nbytes
         table[:, RAW] = np.minimum(table[:, RAW], quota.raw)
         if code_bytes := self.codec._code_bytes(image_shape):
@@ -297,7 +297,7 @@ def _make_lookup(table: np.ndarray, starts: np.ndarray, device: torch.device) ->
 
 
 def _decoder_for(codec: Codec, image_shape: ImageShape) -> Decoder:
-    """All zeros if the batch op cannot read the codes."""
+    """The batch op's decoder, which is all zeros if the op cannot read the codes."""
     decoder = codec._decoder() or Decoder()
     # SparseTucker's own kernel takes shapes that the batch op's does not.
     return Decoder() if decoder.inverse_step and not is_native_shape(image_shape, 0) else decoder

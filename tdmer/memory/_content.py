@@ -1,4 +1,4 @@
-"""One class's exemplars, apart from where they are stored."""
+"""One class's exemplars, independent of where they are stored."""
 
 from typing import NamedTuple
 
@@ -16,13 +16,13 @@ class ClassContent(NamedTuple):
     raw: Tensor  # uint8 (raw, C·H·W)
     coded: Packed
     seen: int  # images offered so far
-    tested: int  # those that were encoded
-    passed: int  # those of them that were within the error limit
+    tested: int  # images that were encoded
+    passed: int  # encoded images that were within the error limit
     unordered: bool = False  # a stream has appended codes, so they need a shuffle before a cut
     extras: tuple[Tensor, Tensor] | None = None  # uint8 rows of the raw and of the coded exemplars
 
     def ordered(self, rng: np.random.Generator) -> "ClassContent":
-        """With codes whose every prefix is a fair sample."""
+        """Shuffle the codes if they are unordered, so that every prefix is a fair sample."""
         if not self.unordered:
             return self
         order = torch.from_numpy(rng.permutation(len(self.coded)))

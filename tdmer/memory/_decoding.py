@@ -22,7 +22,7 @@ def batch_from(
     dtype: torch.dtype | None,
     validate: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A codec without kernels decodes just this batch's rows, into the op's raw input."""
+    """Make a batch. Codes that the batch op cannot read are decoded first, by their codec."""
     store = arena.store(shape)
     if any(store.decoder) or not arena.has_codes:
         return batch(store, index, new, augment, draws, dtype, validate)

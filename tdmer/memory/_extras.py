@@ -32,7 +32,7 @@ class Extra(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """What a row holds, in order of name."""
+    """The extras that each row holds, sorted by name."""
 
     extras: tuple[Extra, ...] = ()
 
@@ -44,7 +44,7 @@ class Schema:
         return "the extras " + " and ".join(map(str, self.extras)) if self.extras else "no extras"
 
     def columns(self, part: "Schema") -> Tensor:
-        """Where in a row the bytes of some of its extras lie."""
+        """The byte positions that the extras of `part` occupy in a row."""
         if not set(part.extras) <= set(self.extras):
             raise ValueError(
                 f"The memory holds {self}, but was given {part}. Keep the names, dtypes and shapes "

@@ -13,7 +13,7 @@ _ROUNDING = float(np.finfo(np.float32).eps)
 
 
 def herd(features: Tensor, count: int) -> np.ndarray:
-    """The first `count` picks."""
+    """Return the indices of the first `count` rows that herding picks."""
     return np.fromiter(herding_order(features), np.int64, count)
 
 
@@ -23,8 +23,8 @@ def herding_order(features: Tensor) -> Iterator[int]:
     With f̂ the unit rows, μ their mean and S the sum of the picks so far, pick k is the unpicked
     row that minimises ‖μ − (S + f̂)/k‖. Ties go to the lowest index.
 
-    A pick's time is that of reading the unpicked rows. So they are scored in float32, and float64
-    decides only between those that rounding could have put in the wrong order.
+    Reading the unpicked rows dominates the time, so they are scored in float32. Only rows whose
+    scores are within rounding error of the best are scored again in float64.
     """
     unit, penalty = _unit_rows(features)
     mean = unit.mean(axis=0)
@@ -60,5 +60,5 @@ def _unit_rows(features: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _lengths(rows: np.ndarray) -> np.ndarray:
-    """`np.linalg.norm` would make a copy of all the rows."""
+    """Each row's norm, without the copy of all rows that `np.linalg.norm` makes."""
     return np.sqrt(np.einsum("nd,nd->n", rows, rows))

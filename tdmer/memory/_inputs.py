@@ -26,7 +26,7 @@ def _budget(value: int | None, name: str) -> int | None:
 
 
 def check_max_error(value: float | None) -> float | None:
-    """An infinite limit is no limit; JSON has no number for it."""
+    """Check the limit. Infinity becomes None, because JSON cannot store it."""
     if value is None or value == float("inf"):
         return None
     return check_number(value, "max_error", 0.0)

@@ -11,7 +11,18 @@ from tdmer.ops._checks import as_device
 
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> Codes | ReplayMemory:
-    """Read what `Codes.save` or `ReplayMemory.save` wrote, onto `device`."""
+    """Read a file that `Codes.save` or `ReplayMemory.save` wrote.
+
+    Args:
+        path: The file, as a string or a path.
+        device: The torch device, or its name, to load onto. The default is "cpu".
+
+    Returns:
+        The `Codes` or the `ReplayMemory` that was saved.
+
+    Raises:
+        ValueError: The file is damaged, holds something else, or needs a newer tdmer.
+    """
     target = as_device(device)
     if Path(path).is_dir():
         raise IsADirectoryError(

@@ -27,7 +27,7 @@ class Locks:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """For the holder of `change`. The block must run none of the user's code."""
+        """Lock out readers and forks. The caller must hold `change` and run no user code."""
         with self.access, Locks.no_fork:
             yield
 

@@ -16,7 +16,7 @@ class Quota(NamedTuple):
 
 
 def saves_bytes(codec: Codec, image_shape: ImageShape) -> bool:
-    """Codes of varying size are taken to."""
+    """Whether a code is smaller than the image. Codes of varying size are assumed to be."""
     return (codec._code_bytes(image_shape) or 0) < math.prod(image_shape)
 
 

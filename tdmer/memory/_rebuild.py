@@ -28,7 +28,7 @@ def plan_rebuild(
     rng: np.random.Generator,
     herd_coded: bool,
 ) -> tuple[dict[int, ClassContent], list[Shortage]]:
-    """The contents, by row, of the classes for which a cut to `quota` is not enough."""
+    """Plan the new contents, by row, of the classes that need more than a cut to `quota`."""
     new_labels = [label for label in members if label not in arena.rows]
     new_rows = {label: row for row, label in enumerate(new_labels, len(arena.table))}
     streamed = {k: v for k, v in members.items() if features is None and k not in new_rows}
@@ -89,7 +89,7 @@ def _slot_bytes(arena: Arena, quota: Quota) -> int:
 
 
 def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:
-    """Classes that a cut would cost their latest codes, or raw images that fit as codes."""
+    """Classes that need a shuffle before a cut, or whose surplus raw images could fit as codes."""
     table, used = arena.table, arena.coded_bytes
     can_recode = (table[:, RAW] > quota.raw) & (used < quota.room * _FULL_ENOUGH)
     needs_shuffle = (table[:, UNORDERED] > 0) & (used > quota.room)

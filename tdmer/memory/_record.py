@@ -61,7 +61,7 @@ def pack_exemplars(arena: Arena) -> Record:
 
 
 def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exemplars:
-    """Views of `tensors` by class, once the table is found to describe exactly what they hold."""
+    """Check that the class table matches `tensors`, and return views of them by class."""
     check_names(fields["sections"], ("raw", "coded"), "sections")
     raw_codec, raw_count = parse_section(fields["sections"]["raw"])
     codec, coded_count = parse_section(fields["sections"]["coded"])
@@ -100,7 +100,7 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
 
 
 def fill_arena(arena: Arena, exemplars: Exemplars, quota: Quota, size: int) -> None:
-    """Copy stored classes into an empty arena, once they are found to fit and to decode."""
+    """Check that the stored classes fit and decode, and copy them into an empty arena."""
     codec, shape, classes, schema = exemplars
     assert shape is not None
     for content in classes:

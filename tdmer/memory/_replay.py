@@ -1,4 +1,4 @@
-"""The replay memory's public face."""
+"""The `ReplayMemory` class."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -63,17 +63,28 @@ _SETTINGS = ("budget_bytes", "bytes_per_class", "raw_fraction", "max_error", "se
 class ReplayMemory:
     """A class-balanced store of raw and compressed images that never exceeds its budget.
 
-    Threads may share it: each call sees it as it was before or after another thread's change.
+    A stored image is an exemplar. Each exemplar has a position from 0 to `len(memory) - 1`, which
+    can change with `add` or `resize`. Threads may share a memory: a call never sees another
+    thread's change half done.
+
+    Pass exactly one of `budget_bytes` and `bytes_per_class`.
 
     Args:
-        budget_bytes: bytes for all classes, shared equally and allocated at once.
-        codec: how exemplars outside the raw share are stored.
-        raw_fraction: the share ε of each class's bytes that holds uncompressed images.
-        max_error: the limit τ on a coded exemplar's ‖x − decoded‖ / ‖x‖, or None for no limit.
-        seed: fixes every random choice, together with the number of choices made so far.
-        device: where the bytes live, and where images are encoded and batches are made.
-        bytes_per_class: instead of `budget_bytes`, a budget that grows with each class.
-        herd_coded: herd the coded exemplars too, instead of drawing them at random.
+        budget_bytes: The total bytes, as a positive integer. They are allocated at once, and the
+            classes share them equally. The default is None.
+        codec: The `Codec` that compresses exemplars. The default is `CP(rank=12)`.
+        raw_fraction: The share ε of each class's bytes that holds uncompressed images, from 0 to 1.
+            The default is 0.2.
+        max_error: The limit τ on a coded exemplar's relative error, ‖x − decoded‖ / ‖x‖. The
+            default is 0.07, and None means no limit.
+        seed: A non-negative integer, by default 0. The same seed and the same calls give the same
+            random choices.
+        device: The torch device, or its name, that holds the exemplars, encodes images and makes
+            batches. The default is "cpu".
+        bytes_per_class: The bytes of each class, as a positive integer. The total then grows with
+            each new class. The default is None.
+        herd_coded: If True, `add` chooses the coded exemplars by herding too. By default (False) it
+            draws them at random.
     """
 
     _kind = "memory"
@@ -105,50 +116,58 @@ class ReplayMemory:
     @property
     @reads
     def budget_bytes(self) -> int:
-        """The limit on `nbytes`. With `bytes_per_class`, that times the classes so far."""
+        """The limit on `nbytes`. With `bytes_per_class`, it grows with each new class."""
         return self._budget_for(len(self._arena.table))
 
     @property
     def bytes_per_class(self) -> int | None:
+        """The bytes that each class gets, or None if the classes share a fixed total."""
         return self._bytes_per_class
 
     @property
     def codec(self) -> Codec:
+        """The `Codec` that compresses the coded exemplars."""
         return self._arena.codec
 
     @property
     def raw_fraction(self) -> float:
+        """The share of each class's bytes that holds uncompressed images, from 0 to 1."""
         return self._raw_fraction
 
     @property
     def max_error(self) -> float | None:
+        """The limit on a coded exemplar's relative error, or None if there is no limit."""
         return self._max_error
 
     @property
     def herd_coded(self) -> bool:
+        """Whether `add` chooses coded exemplars by herding when it is given features."""
         return self._herd_coded
 
     @property
     def seed(self) -> int:
+        """The integer that seeds the memory's random choices."""
         return self._seed
 
     @property
     def device(self) -> torch.device:
+        """The torch device that holds the exemplars and on which batches are made."""
         return self._arena.buffer.device
 
     @property
     def image_shape(self) -> ImageShape | None:
-        """(C, H, W) of every exemplar; None until images are added."""
+        """The shape (C, H, W) of every exemplar, or None until images are added."""
         return self._arena.image_shape
 
     @property
     @reads
     def nbytes(self) -> int:
-        """The bytes that exemplars occupy: their extras, and all that decoding them needs."""
+        """The bytes that the exemplars occupy, including extras and all that decoding needs."""
         return self._arena.nbytes
 
     @reads
     def __len__(self) -> int:
+        """Return the number of exemplars, raw and coded together."""
         return self._arena.count
 
     @reads
@@ -160,12 +179,20 @@ class ReplayMemory:
 
     @reads
     def counts(self) -> dict[int, tuple[int, int]]:
-        """{label: (raw, coded)}. Positions run through the classes in this order, raw first."""
+        """Return a dict from each label to its numbers of exemplars, as (raw, coded).
+
+        Positions run through the classes in the dict's order. In each class, the raw exemplars come
+        first.
+        """
         rows = self._arena.table[:, [LABEL, RAW, CODED]].tolist()
         return {label: (raw, coded) for label, raw, coded in rows}
 
     def locked(self) -> AbstractContextManager[object]:
-        """Within `with memory.locked():` no other thread changes the memory, so positions hold."""
+        """Return a context manager that stops other threads from changing the memory.
+
+        Inside `with memory.locked():`, positions stay valid unless this thread changes the memory.
+        Other threads can still read it.
+        """
         return self._locks.change
 
     def add(
@@ -176,13 +203,28 @@ class ReplayMemory:
         *,
         extras: Mapping[str, Tensor | ArrayLike] | None = None,
     ) -> None:
-        """Choose exemplars from uint8 (N, C, H, W) `images`, and shrink other classes to fit.
+        """Choose exemplars from `images`, and shrink the other classes to make room.
 
-        The raw share is herded on the (N, D) `features`, or drawn at random without them; coded
-        exemplars are drawn from the other images, or herded too under `herd_coded`. Under a label
-        that is already stored, old and new images are kept with equal probability; without features
-        or new labels, at a constant cost per image. `extras` are (N, ...) tensors by name, whose
-        rows are kept with their images. If this raises, the memory is unchanged.
+        Raw exemplars are chosen by herding on `features`, or at random without features. Coded
+        exemplars are drawn at random from the other images, or herded if `herd_coded` is set. If a
+        label is already stored, its old and new images are kept with equal probability. A call with
+        no features and no new labels takes constant time per image.
+
+        The method returns None. If it raises, the memory is unchanged.
+
+        Args:
+            images: A uint8 tensor or NumPy array of shape (N, C, H, W). Every call must use the
+                same (C, H, W).
+            labels: The N class labels, as an integer tensor, array or list.
+            features: A tensor or array of shape (N, D), with one feature vector per image. The
+                default is None.
+            extras: A dict from names to tensors or arrays of shape (N, ...), such as logits. Each
+                exemplar keeps its rows, which count against the budget. Every call must use the
+                same names, dtypes and row shapes. The default is None.
+
+        Raises:
+            ValueError: An argument has the wrong shape, or the budget is too small for one image
+                per class.
         """
         pixels = as_images(images)
         read = partial(gather, pixels)
@@ -238,7 +280,30 @@ class ReplayMemory:
     def resize(
         self, budget_bytes: int | None = None, *, bytes_per_class: int | None = None
     ) -> None:
-        """Change the budget in place."""
+        """Change the budget in place, and drop the exemplars that no longer fit.
+
+        Pass exactly one of the two arguments. It replaces the old budget, whichever kind that was.
+        The method returns None. If it raises, the memory is unchanged.
+
+        Each class keeps as many of its first raw and first coded exemplars as its new share holds,
+        with their extras. Codes that a stream appended are shuffled first, so that old and new
+        codes have the same chance. Nothing is encoded: a raw exemplar that does not fit is dropped.
+        A warning reports any class that loses all its exemplars.
+
+        A larger budget makes room for later `add` calls. A very small increase can drop a few
+        codes, because the raw share is rounded to whole images.
+
+        Positions can change. The old buffer is released, but both buffers exist during the call.
+
+        Args:
+            budget_bytes: The new total for all classes, as a positive integer. The default is None.
+            bytes_per_class: The new bytes of each class, as a positive integer. The default is
+                None.
+
+        Raises:
+            ValueError: The budget is too small for one image per class.
+            MemoryError: The device cannot hold the new buffer.
+        """
         budgets = check_budgets(budget_bytes, bytes_per_class)
         with self._locks.change:
             if budgets == (self._budget_bytes, self._bytes_per_class):
@@ -262,7 +327,21 @@ class ReplayMemory:
     def sample(
         self, count: int, augment: Augment | None = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Draw `count` exemplars uniformly, with replacement: their images and labels."""
+        """Draw exemplars uniformly, with replacement, and decode them.
+
+        Args:
+            count: The number of exemplars to draw, as an integer.
+            augment: An `Augment` to apply to each image. The default, None, applies nothing.
+            dtype: The torch dtype of the images. The default, None, means uint8, or float32 if
+                `augment` normalises.
+
+        Returns:
+            A pair of tensors on the memory's device: images of shape (count, C, H, W) in
+            channels-last memory format, and int64 labels of shape (count,).
+
+        Raises:
+            ValueError: The memory is empty.
+        """
         generator = self._generator()
         index = draw_positions(count, self._arena.count, generator)
         assert self.image_shape is not None
@@ -273,20 +352,45 @@ class ReplayMemory:
 
     @reads
     def sample_positions(self, count: int) -> Tensor:
-        """The positions that `sample` would draw, on the CPU, for `batch` and `get_extras`."""
+        """Draw the positions that `sample` would draw, for use with `batch` and `get_extras`.
+
+        Args:
+            count: The number of positions to draw, as an integer.
+
+        Returns:
+            An int64 tensor of shape (count,), on the CPU.
+
+        Raises:
+            ValueError: The memory is empty.
+        """
         index = draw_positions(count, self._arena.count, self._generator())
         self._counter += 1
         return index
 
     @reads
     def get_extras(self, index: Tensor | ArrayLike) -> dict[str, Tensor]:
-        """Copies of the extras at these positions, by name, on the memory's device."""
+        """Read the extras that were stored with some exemplars.
+
+        Args:
+            index: N positions from 0 to `len(self) - 1`, as an integer tensor, array or list.
+
+        Returns:
+            A dict from each name to a new tensor of shape (N, ...) on the memory's device. The dict
+            is empty if the memory has no extras.
+        """
         return self._arena.read_extras(self._positions(index))
 
     def set_extras(
         self, index: Tensor | ArrayLike, extras: Mapping[str, Tensor | ArrayLike]
     ) -> None:
-        """Overwrite some or all of the extras at these positions. Of repeats, the last counts."""
+        """Overwrite the extras of some exemplars in place, and return None.
+
+        Args:
+            index: N positions from 0 to `len(self) - 1`, as an integer tensor, array or list. If a
+                position is repeated, its last row is stored.
+            extras: A dict from some or all of the stored names to tensors or arrays of shape (N,
+                ...). The dtypes and row shapes must match those given to `add`.
+        """
         with self._locks.change:
             positions = self._positions(index).cpu().numpy()
             part, rows = pack_extras(extras, len(positions), self.device)
@@ -307,18 +411,26 @@ class ReplayMemory:
         draws: Draws | None = None,
         validate: bool = True,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Gather, decode and augment in one op: channels-last images, labels and kinds.
+        """Gather, decode and augment the images at some positions, to make a training batch.
 
         Args:
-            index: positions. Those from `len(self)` on address `new`.
-            new: uint8 images and their labels, to mix with the exemplars.
-            augment: what to do to each image.
-            dtype: of the images; uint8 by default, or float32 if `augment` normalises.
-            draws: the augmentation's random numbers. By default the memory draws them.
-            validate: False skips the range check, which waits for a CUDA device. A position out
-                of range then gives a black image whose label and kind are -1.
+            index: N positions, as an integer tensor, array or list. Position `len(self) + i` means
+                image i of `new`.
+            new: A pair of uint8 images (M, C, H, W) and their M integer labels, to mix with the
+                exemplars. The default is None.
+            augment: An `Augment` to apply to each image. The default, None, applies nothing.
+            dtype: The torch dtype of the images. The default, None, means uint8, or float32 if
+                `augment` normalises.
+            draws: The `Draws` that hold the augmentation's random numbers, one row per position. By
+                default (None) the memory draws them.
+            validate: Whether to check that the positions are in range, by default True. The check
+                waits for a CUDA device. Without it, a position out of range gives a black image
+                whose label and kind are -1.
 
-        Kinds are 0 for new images, 1 for raw exemplars and 2 for coded ones.
+        Returns:
+            Three tensors on the memory's device: images of shape (N, C, H, W) in channels-last
+            memory format, int64 labels of shape (N,), and kinds of shape (N,). A kind is 0 for a
+            new image, 1 for a raw exemplar and 2 for a coded exemplar.
         """
         shape = self.image_shape
         if shape is None:
@@ -335,26 +447,53 @@ class ReplayMemory:
         return result
 
     def save(self, path: PathLike) -> None:
-        """Write a file for `tdmer.load`, atomically. It includes the random state."""
+        """Write the settings, exemplars and random state to a file that `tdmer.load` reads.
+
+        The write is atomic: an interruption leaves any earlier file intact. The method returns
+        None.
+
+        Args:
+            path: The file to write, as a string or a path. Its folder must exist.
+        """
         write_record(path, self._to_record())
 
     @reads
     def dataset(self, transform: Transform | None = None) -> Dataset[tuple[Any, ...]]:
-        """The exemplars of this moment, by position: (image, label), then extras if there are any.
+        """Make a torch `Dataset` of the current exemplars, in order of position.
 
-        It holds its own compressed copy on the CPU, so later changes to the memory do not reach it.
-        `transform` is applied to each uint8 (C, H, W) image.
+        The data set holds a compressed copy on the CPU, so later changes to the memory do not
+        affect it.
+
+        Args:
+            transform: A function to apply to each uint8 (C, H, W) image tensor. The default, None,
+                applies nothing.
+
+        Returns:
+            A `Dataset` whose items are (image, label), with the label as an int. If the memory has
+            extras, items are (image, label, extras), with the extras as a dict of tensors.
         """
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be a function of one image, not {transform!r}.")
         return ExemplarDataset(self._arena.snapshot(), transform)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings, exemplars and random state, as plain values and CPU tensors."""
+        """Return a copy of the settings, exemplars and random state, for `load_state_dict`.
+
+        The copy is a dict of plain Python values and CPU tensors.
+        """
         return as_state_dict(self._to_record())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Become the memory that gave `state_dict`, settings included, but stay on this device."""
+        """Replace the settings, exemplars and random state in place, and return None.
+
+        The memory stays on its device.
+
+        Args:
+            state_dict: A dict that `ReplayMemory.state_dict` returned.
+
+        Raises:
+            ValueError: The dict is not a valid state. The memory is then unchanged.
+        """
         try:
             record = parse_state_dict(state_dict, self._kind)
             loaded = ReplayMemory._from_record(record, self.device)

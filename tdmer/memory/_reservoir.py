@@ -1,8 +1,7 @@
 """The random choices of a stream, for one class. They touch no pixels.
 
-Two reservoirs stand in a row. The first holds a uniform sample of the class as raw images.
-Whatever it turns away or displaces is offered to the second, which holds a uniform sample of that
-as codes.
+There are two reservoirs. The first holds a uniform sample of the class as raw images. The images
+that it rejects or evicts go to the second, which holds a uniform sample of them as codes.
 """
 
 import bisect
@@ -13,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-# Codes that vary in size cannot replace one another in place. So a class that passes the high mark
-# drops to the low one in one rewrite, and then appends. The last of its room is left free, so that
-# offsets and codes need not run out at the same moment. Small classes are simply rewritten.
+# Codes that vary in size cannot replace one another in place. A class that fills its room past the
+# high mark is rewritten once, down to the low mark, and then appends. The high mark is below 1
+# because the space for offsets and for codes runs out unevenly. Small classes are always rewritten.
 _LOW_MARK, _HIGH_MARK = 31 / 32, 127 / 128
 _SMALL_CLASS = 64
 
@@ -32,9 +31,9 @@ class NewCode(NamedTuple):
 def choose_raw(
     members: list[int], stored: int, seen: int, quota: int, rng: np.random.Generator
 ) -> tuple[dict[int, Source], list[Source]]:
-    """What goes to which raw place, and the images that are left over.
+    """Return the image for each raw place that changes, and the images that are left over.
 
-    Places are the front of a shuffle that grows by one swap an image, so every prefix is uniform.
+    Each image joins by one step of a Fisher-Yates shuffle, so every prefix is a uniform sample.
     """
     places: dict[int, Source] = {}
     left = []
@@ -74,7 +73,7 @@ class CodeReservoir:
         self.stored, tested, passed = counts
         self._failures = tested - passed
         if self._failures and passed > self.stored:
-            # A shrink, or the last round of a whole class, went on to lower the threshold.
+            # Some codes that passed were dropped later, so scale the failures down to match.
             share = rng.beta(self.stored + 1, passed - self.stored)
             self._failures = int(rng.binomial(self._failures, share))
         below = self.stored + self._failures
@@ -85,7 +84,7 @@ class CodeReservoir:
         self._round: list[tuple[float, Source]] = []
         self._failed_keys: list[float] = []
         self._top: float | None = None  # the highest key of a stored code, once it is needed
-        self._swaps: dict[int, int] = {}  # of a shuffle of the stored codes, done as far as needed
+        self._swaps: dict[int, int] = {}  # a lazy shuffle of the stored codes
         self._room, self._rng = room, rng
         self.used = used
         self.kept: list[NewCode] = []  # by key
@@ -97,7 +96,7 @@ class CodeReservoir:
 
     @property
     def ran_out(self) -> bool:
-        """Whether every image was tried, and some that were turned away left room unused."""
+        """Whether room is left because images were rejected and no candidate remains."""
         return bool(self._failed_keys) and self._threshold == 1 and self.used < self._room
 
     def start_round(self, usual_cost: int, limit: int) -> list[Source]:

@@ -13,7 +13,7 @@ from tdmer.ops._layout import ImageShape
 
 
 def generator_at(seed: int, counter: int) -> torch.Generator:
-    """A DataLoader's workers all start from one state, so each adds the seed that torch gave it."""
+    """The generator for draw number `counter`. Each DataLoader worker gets a different one."""
     worker = get_worker_info()
     start = _stream_start(seed) if worker is None else _stream_start(seed, worker.seed)
     # torch's CPU generator uses 32 bits of its seed; an odd step visits all before repeating.

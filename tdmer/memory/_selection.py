@@ -42,7 +42,7 @@ class Offer(NamedTuple):
         return None if self.extras is None else gather(self.extras, positions)
 
     def encode(self, rows: Tensor, labels: np.ndarray) -> tuple[Packed, Tensor]:
-        """On the CPU: the codes of (N, C·H·W) pixels, and which are within the error limit."""
+        """Return the codes of (N, C·H·W) pixels and a mask of the accepted ones, on the CPU."""
         images, boxes = rows.unflatten(1, self.shape), None
         if self.find_boxes and len(images):
             boxes = self.find_boxes(images, torch.from_numpy(labels).to(self.device))
@@ -100,7 +100,7 @@ class Selection:
         return self._room == 0 or len(self._queue) == 0
 
     def shortage(self) -> Shortage | None:
-        """None unless the error limit left room for codes unused."""
+        """The class's shortage, or None if the error limit left no room unused."""
         if not self._rejected or self._room == 0 or self._is_closed:
             return None
         coded = sum(map(len, self._codes))
@@ -116,7 +116,7 @@ class Selection:
         return self._pixels(self._round[~self._is_code(self._round)], device)
 
     def finish_round(self, codes: Packed, passed: Tensor) -> None:
-        """Keep, in order, the round's stored codes and those of its new `codes` that passed."""
+        """Keep the round's stored codes, and the new `codes` that passed, in candidate order."""
         is_code = self._is_code(self._round)
         stored = self._stored.coded.take(torch.from_numpy(self._round[is_code] - self._first_code))
         places = np.where(is_code, is_code.cumsum(), len(stored) + (~is_code).cumsum()) - 1
@@ -127,8 +127,8 @@ class Selection:
         self._rejected |= not keep.all()
         keep &= costs <= self._whole_room
         if misfits := np.flatnonzero((costs * keep).cumsum() > self._room)[:1].tolist():
-            # A code that does not fit ends the intake, as going on would favour plain images.
-            # Stored codes are not lost to it while they fit.
+            # Stop taking new codes once one does not fit, or small codes would be favoured.
+            # Stored codes are still kept while they fit.
             self._is_closed = True
             keep[misfits[0] :] &= is_code[misfits[0] :]
             keep &= (costs * keep).cumsum() <= self._room
@@ -152,7 +152,7 @@ class Selection:
         return ClassContent(self.label, raw, coded, seen, self._tested, self._passed, False, extras)
 
     def _usual_cost(self) -> float:
-        """A code's bytes. Before any that varies is known, a guess that encodes too few."""
+        """Estimate a code's bytes. If nothing is known yet, guess high to avoid wasted work."""
         for codes in (self._codes[-1], self._stored.coded):
             if len(codes):
                 return codes.nbytes / len(codes)
@@ -168,7 +168,7 @@ class Selection:
             candidates[is_new] = self._first_new + np.fromiter(self._picks, np.int64, is_new.sum())
 
     def _herd_new_raw(self, features: Tensor, rng: np.random.Generator) -> None:
-        """Give the raw places that new images won to herded ones; the others stay at random."""
+        """Fill the raw places that new images won by herding. Shuffle the other new images."""
         is_new = self._raw >= self._first_new
         if is_new.any():
             picks = herd(gather(features, self._members), int(is_new.sum()))
@@ -225,8 +225,8 @@ def _random_order(
 
     The stored raw images had the smallest keys of all. The stored codes had the smallest of the
     other images within the error limit, whose number is estimated from those that were tested.
-    Also returns how many candidates come before the first old code that did not fit: to fill the
-    gap that it left with later ones would favour new images.
+    Also returns how many candidates precede the first old code that did not fit. Later candidates
+    must not fill the gap that this code left, because that would favour new images.
     """
     raw_count, coded_count = len(stored.raw), len(stored.coded)
     eligible = (stored.seen - raw_count) * stored.passed / max(stored.tested, 1)

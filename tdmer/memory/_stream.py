@@ -1,4 +1,4 @@
-"""Adding images to stored classes in place, at a cost that depends on no size of the memory."""
+"""Adding images to stored classes in place, at a cost independent of the memory's size."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ from tdmer.memory._reservoir import CodeReservoir, NewCode, Source, choose_raw
 from tdmer.memory._selection import Offer, encode_limit
 from tdmer.memory._warnings import Shortage
 
-_RECENT_CODES = 64  # whose mean size predicts that of the next ones
+_RECENT_CODES = 64  # the mean size of this many codes predicts the size of the next ones
 
 
 class Plan(NamedTuple):
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 def plan_stream(
     arena: Arena, members: Mapping[int, np.ndarray], offer: Offer, rng: np.random.Generator
 ) -> Plan:
-    """What the offered images at `members`, by stored label, change. The arena is only read."""
+    """Plan how new images change stored classes. `members` holds their positions by label."""
     classes = [
         _Class(arena, arena.rows[label], positions.tolist(), offer, rng)
         for label, positions in members.items()
@@ -64,7 +64,7 @@ def plan_stream(
 
 
 class _Class:
-    """One class's patch, in the making."""
+    """Builds the patch for one class."""
 
     def __init__(
         self, arena: Arena, row: int, members: list[int], offer: Offer, rng: np.random.Generator
@@ -134,7 +134,7 @@ class _Class:
         return int(self._stored_sizes()[place]) + self._overhead
 
     def _stored_sizes(self) -> np.ndarray:
-        """Read only for a rewrite, which costs more."""
+        """The stored codes' sizes. They are read only for a rewrite, whose cost is far larger."""
         if self._sizes is None:
             self._sizes = np.diff(self._segment(ENDS).view("<i4"), prepend=0)
         return self._sizes
@@ -144,7 +144,7 @@ class _Class:
         return self._arena.buffer[start : start + length].cpu().numpy()
 
     def _place_codes(self, kept: list[NewCode], evicted: list[int], size: int) -> None:
-        """Into the evicted places; any more join by a swap, which keeps the order random."""
+        """Put new codes in the evicted places. Swap in the rest to keep the order random."""
         codes = [(code.data, code.extras) for code in kept]
         places = dict(zip(evicted, codes, strict=False))
         for end, code in enumerate(codes[len(evicted) :], self.entry[CODED]):
@@ -169,7 +169,7 @@ class _Class:
         self.entry[UNORDERED] = 1
 
     def _rewrite_codes(self, kept: list[NewCode], evicted: list[int]) -> None:
-        """Close the gaps, and share the free bytes between the segments as new codes will."""
+        """Close the gaps, and divide the free bytes among the segments to suit future codes."""
         sizes = self._stored_sizes()
         stays = np.ones(len(sizes), dtype=bool)
         stays[evicted] = False
@@ -189,7 +189,7 @@ class _Class:
 
 
 def _join(codes: list[NewCode]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Their sizes, and their bytes and extras end to end."""
+    """Return the codes' sizes, their concatenated bytes and their concatenated extras."""
     data = torch.cat([code.data for code in codes]).numpy()
     rows = [code.extras for code in codes if code.extras is not None]
     extras = torch.cat(rows).cpu().numpy() if rows else data[:0]

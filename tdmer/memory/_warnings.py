@@ -14,7 +14,7 @@ _CALLER_OF_ADD = 5  # from `ReplayMemory._warn`
 
 
 class Shortage(NamedTuple):
-    """A class whose room the error limit left unused."""
+    """A class that has unused room because too few images were within the error limit."""
 
     label: int
     raw: int
@@ -43,7 +43,7 @@ def warn_if_codec_saves_nothing(
 def warn_of_shortage(
     short: Sequence[Shortage], quota: Quota, max_error: float | None, is_repeat: bool
 ) -> None:
-    """Once, except that a class with no exemplar at all is always reported."""
+    """Warn of the first shortage only, but always warn if a class has no exemplar."""
     worst = min(short, key=lambda shortage: shortage.raw + shortage.coded)
     if worst.raw + worst.coded == 0 or not is_repeat:
         warnings.warn(
