@@ -11,7 +11,7 @@ _CHANNELS = (1, 3)
 
 
 class ImageForm(NamedTuple):
-    """What an image was, so that transforms get the same again."""
+    """An image's original type and layout, which are restored before its transforms run."""
 
     container: str  # "pil" and "array" have their channels last, and "tensor" first
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class ImageForm(NamedTuple):
 
 
 def to_pixels(image: object) -> tuple[Tensor, ImageForm]:
-    """Raises ValueError for what is not a grey or colour image of 8 bits or from 0 to 1."""
+    """Convert a grey or RGB image, of uint8 or of floats from 0 to 1, or raise ValueError."""
     if isinstance(image, Tensor):
         container, values = "tensor", image.detach().cpu()
     elif isinstance(image, Image.Image):

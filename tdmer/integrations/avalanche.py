@@ -34,18 +34,18 @@ except ModuleNotFoundError as error:
 
 __all__ = ["CompressedBuffer"]
 
-_CHUNK_BYTES = 64 << 20  # of pixels that are read before the memory chooses among them
+_CHUNK_BYTES = 64 << 20  # bytes of pixels to read for each call of `add`
 
 
 class _GroupKey(NamedTuple):
     target: int
     task: int | None
     form: ImageForm
-    transforms: bytes  # a digest, since a checkpoint's copies of them equal nothing
+    transforms: bytes  # a digest, because transforms from a checkpoint do not compare equal
 
 
 class _Group(NamedTuple):
-    """Exemplars that differ in their pixels alone. The memory knows them as one class."""
+    """Exemplars that differ only in their pixels. The memory stores them as one class."""
 
     key: _GroupKey
     label: Any  # as the innermost data set gives it
@@ -53,16 +53,25 @@ class _Group(NamedTuple):
 
 
 class CompressedBuffer(ExemplarsBuffer):
-    """A class-balanced buffer that fits more than `max_size` images into the bytes of that many.
+    """A class-balanced Avalanche buffer that compresses images to fit more into its budget.
 
-    It copies each image's untransformed pixels, and replays them through the transforms that the
-    image had in its experience. A class that returns under another task label or other transforms
-    gets a further share.
+    Pass it as the `storage_policy` of a `ReplayPlugin`. It stores each image's untransformed
+    pixels, and replays them through the transforms of the image's experience. If a class returns
+    with another task label or other transforms, it gets an additional share of the budget.
 
     Args:
-        max_size: the budget, in raw images of one byte a value.
-        codec, raw_fraction, max_error, seed: as for `tdmer.ReplayMemory`.
-        image_size: for images of mixed sizes, the side of the central square that is stored.
+        max_size: The budget, as a number of uncompressed images of C·H·W bytes each.
+        codec: The `Codec` that compresses exemplars. The default is `CP(rank=12)`.
+        raw_fraction: The share of each class's bytes that holds uncompressed images, from 0 to 1.
+            The default is 0.2.
+        max_error: The limit on a coded exemplar's relative error. The default is 0.07, and None
+            means no limit.
+        seed: The integer that seeds the choice of exemplars. The default is 0.
+        image_size: For images of mixed sizes, a number of pixels. The shorter side is resized to
+            it, and the central square is stored. The default, None, keeps the size.
+
+    Attributes:
+        buffer: The exemplars, as an Avalanche data set that decodes each image when it is read.
     """
 
     def __init__(
@@ -93,17 +102,37 @@ class CompressedBuffer(ExemplarsBuffer):
 
     @property
     def nbytes(self) -> int:
-        """The bytes that exemplars occupy."""
+        """The bytes that the exemplars occupy, which is 0 before the first update."""
         return 0 if self._memory is None else self._memory.nbytes
 
     def update(self, strategy: Any, **kwargs: Any) -> None:
+        """Choose exemplars from the strategy's current experience, and return None.
+
+        Args:
+            strategy: The Avalanche strategy, whose `experience.dataset` is read.
+            **kwargs: Avalanche's other arguments, which are ignored.
+        """
         self.post_adapt(strategy, strategy.experience)
 
     def post_adapt(self, agent_state: Any, exp: Any) -> None:
+        """Choose exemplars from an experience after training on it, and return None.
+
+        Args:
+            agent_state: Avalanche's agent or strategy, which is ignored.
+            exp: The Avalanche experience, whose `dataset` is read.
+        """
         self.update_from_dataset(exp.dataset)
 
     def update_from_dataset(self, new_data: AvalancheDataset) -> None:
-        """Choose exemplars from `new_data`. If this raises, the buffer is unchanged."""
+        """Choose exemplars from a data set, and shrink the stored classes to make room.
+
+        The method returns None. If it raises, the buffer is unchanged.
+
+        Args:
+            new_data: An `AvalancheDataset` of images and labels, with class `targets`. Before their
+                transforms, the images must be grey or RGB PIL images, tensors or arrays, with uint8
+                pixels or floats from 0 to 1.
+        """
         if len(new_data) == 0:
             return
         # A loader may still be reading the present memory.
@@ -118,7 +147,17 @@ class CompressedBuffer(ExemplarsBuffer):
         self._adopt(memory, groups)
 
     def resize(self, strategy: Any, new_size: int) -> None:
-        """Change the budget to `new_size` raw images. If this raises, the buffer is unchanged."""
+        """Change the budget, and drop the exemplars that no longer fit.
+
+        Nothing is encoded again. The method returns None. If it raises, the buffer is unchanged.
+
+        Args:
+            strategy: The Avalanche strategy, which is ignored and may be None.
+            new_size: The new budget, as a positive number of uncompressed images.
+
+        Raises:
+            ValueError: The budget is too small for one image per class.
+        """
         new_size = check_integer(new_size, "new_size", 1)
         if self._memory is not None and new_size != self.max_size:
             memory = copy.deepcopy(self._memory)  # a loader may still be reading the original
@@ -202,12 +241,12 @@ class _Exemplars:
 
 
 def _detached(label: Any) -> Any:
-    """A view would keep the labels of the whole data set alive."""
+    """Copy a tensor label, because a view would keep all the data set's labels alive."""
     return label.clone() if isinstance(label, Tensor) else label
 
 
 def _digest(layers: tuple[Layer, ...]) -> bytes:
-    """Equal for equal transforms. Those that cannot be pickled equal only themselves."""
+    """A digest that is equal for equal transforms. Unpicklable ones are compared by identity."""
     try:
         return hashlib.sha256(dill.dumps(layers)).digest()
     except (pickle.PicklingError, TypeError):

@@ -23,20 +23,26 @@ _FEATURE_BATCH = 64
 
 
 class CompressedMemoryMixin:
-    """Keeps a PyCIL learner's exemplars compressed, in the bytes that its raw ones would take.
+    """A mixin that makes a PyCIL learner fit compressed exemplars into its usual memory budget.
 
-    List it first: `class CompressedDER(CompressedMemoryMixin, DER)`.
+    List it first among the bases: `class CompressedDER(CompressedMemoryMixin, DER)`.
+
+    Args:
+        args: PyCIL's dict of settings. Its optional "tdmer" entry is a dict that overrides
+            `tdmer_options`. All arguments are passed on to the learner.
 
     Attributes:
-        tdmer_options: `codec` (a name or an object), a named codec's parameters, `raw_fraction`,
-            `max_error` and `herd_coded`. The object under "tdmer" in `args` overrides them.
-        tdmer_memory: the `ReplayMemory`; None until the first task ends.
+        tdmer_options: A dict of options, empty by default. "codec" is a `Codec` or a codec's name,
+            by default "cp". If it is a name, the codec's parameters are keys too, such as "rank".
+            "raw_fraction", "max_error" and "herd_coded" are passed to `ReplayMemory` and have its
+            defaults, except that "max_error" defaults to None for codecs other than CP.
+        tdmer_memory: The `ReplayMemory`, or None until the first task ends.
     """
 
     tdmer_options: ClassVar[Mapping[str, Any]] = {}
     tdmer_memory: ReplayMemory | None = None
 
-    # Of PyCIL's BaseLearner.
+    # Attributes of PyCIL's BaseLearner.
     _known_classes: int
     _total_classes: int
     _fixed_memory: bool
@@ -44,7 +50,7 @@ class CompressedMemoryMixin:
     samples_per_class: int
     _extract_vectors: Any
 
-    # While `tdmer_memory` is a draft: the classes known before its task, and their memory.
+    # While `tdmer_memory` is a draft: the class count and the memory from before this task.
     __before_draft: tuple[int, ReplayMemory | None] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -63,11 +69,25 @@ class CompressedMemoryMixin:
         super().__init__(args, *more, **named)  # type: ignore[call-arg]
 
     def incremental_train(self, data_manager: Any) -> Any:
+        """Train on the next task with the learner's own method, and return its result.
+
+        Args:
+            data_manager: PyCIL's `DataManager`.
+
+        Raises:
+            ValueError: The data set holds file paths instead of pixels.
+        """
         _refuse_paths(data_manager)  # before hours of training, not after
         return super().incremental_train(data_manager)  # type: ignore[misc]
 
     def build_rehearsal_memory(self, data_manager: Any, per_class: int) -> None:
-        """Add the task's classes, at the bytes of `per_class` raw images each, and find means."""
+        """Store exemplars of the task's classes, recompute the class means, and return None.
+
+        Args:
+            data_manager: PyCIL's `DataManager`, whose images are uint8 arrays (N, H, W, 3).
+            per_class: Each class's budget, as a number of uncompressed images. Pass the learner's
+                `samples_per_class`.
+        """
         self.__store(data_manager, per_class, self.__memory_before_task())
         self.__before_draft = None
 
@@ -77,11 +97,11 @@ class CompressedMemoryMixin:
             return None
         return self._data_memory[:], self._targets_memory
 
-    # PODNet and COIL call these three themselves. PODNet trains on the result, takes it back and
-    # builds the memory anew, so they make a draft that stands only if nothing replaces it.
+    # PODNet and COIL call the next three methods directly. PODNet trains on the result, discards it
+    # and builds the memory again. So the result is a draft, which is kept unless it is replaced.
 
     def _reduce_exemplar(self, data_manager: Any, m: int) -> None:
-        """Adding classes shrinks the old ones."""
+        """Do nothing, because the memory shrinks old classes when new ones are added."""
 
     def _construct_exemplar(self, data_manager: Any, m: int) -> None:
         before = self.__memory_before_task()
@@ -111,7 +131,7 @@ class CompressedMemoryMixin:
         self.tdmer_memory, self.__before_draft = self.__memory_before_task(), None
 
     def __check_assignment(self, value: Any) -> None:
-        """BaseLearner assigns empty arrays at the start, and PODNet cuts off its draft."""
+        """Allow only BaseLearner's initial empty arrays and PODNet's removal of its draft."""
         is_start = self.tdmer_memory is None and len(value) == 0
         is_cut = self.__has_draft() and len(value) < len(self._targets_memory)
         if not (is_start or is_cut):
@@ -163,7 +183,7 @@ class CompressedMemoryMixin:
         return "budget_bytes", self._memory_size * image_bytes
 
     def __class_means(self, data_manager: Any) -> np.ndarray:
-        """Of raw and decoded exemplars alike, under the network as it is now."""
+        """Each class's mean feature over its raw and coded exemplars, with the current network."""
         data, targets, means = self._data_memory, self._targets_memory, []
         for label in range(self._total_classes):
             members = targets == label
@@ -219,16 +239,16 @@ def _refuse_paths(data_manager: Any) -> None:
 
 
 def _memory_options(defaults: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
-    """`ReplayMemory`'s arguments, but for the budget."""
+    """Build all of `ReplayMemory`'s arguments except the budget."""
     given = args.get("tdmer", {})
     if not isinstance(given, Mapping):
         raise TypeError(f'"tdmer" must be an object such as {{"codec": "cp"}}, not {given!r}.')
-    if "codec" in given:  # whose parameters may be others
+    if "codec" in given:  # the default codec's parameters may not apply to this codec
         defaults = {name: value for name, value in defaults.items() if name in _MEMORY_OPTIONS}
     parameters = {**defaults, **given}
     options = {name: parameters.pop(name) for name in _MEMORY_OPTIONS if name in parameters}
     codec = _make_codec(parameters.pop("codec", CP.name), parameters)
-    if not isinstance(codec, CP):  # the paper's limit would turn most images from a coarse codec
+    if not isinstance(codec, CP):  # the paper's limit would reject most codes of a coarse codec
         options.setdefault("max_error", None)
     seed = args.get("seed")
     options |= {"codec": codec, "seed": seed if isinstance(seed, int) else 0}
