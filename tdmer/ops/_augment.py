@@ -17,7 +17,18 @@ _CROP_ATTEMPTS = 10
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """One row of random numbers per image. A field that is None changes nothing."""
+    """The random numbers that augment a batch of N images, with one row per image.
+
+    `Augment.draw` makes them, and `ReplayMemory.batch` accepts them. Indexing with a slice or a
+    tensor returns the `Draws` of the selected rows.
+
+    Args:
+        crops: An int32 tensor of shape (N, 5). Each row holds the top, left, height and width of
+            the source box, then 1 to flip the image or 0 not to. The default, None, neither crops
+            nor flips.
+        brightness: A float32 tensor of shape (N,), with the factors that multiply the pixels. The
+            default, None, keeps the brightness.
+    """
 
     crops: Tensor | None = None  # int32 (N, 5): the source box's top, left, height, width; flip
     brightness: Tensor | None = None  # float32 (N,) factors
@@ -26,15 +37,28 @@ class Draws:
         return Draws(*(None if x is None else x[rows] for x in (self.crops, self.brightness)))
 
     def to(self, device: torch.device | str) -> "Draws":
+        """Return the same `Draws` on `device`, which is a torch device or its name."""
         return Draws(*(None if x is None else x.to(device) for x in (self.crops, self.brightness)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Crop, mirror, scale the brightness, normalise. Each is off by default.
+    """The augmentation of a batch: crop, flip, scale the brightness, then normalise.
 
-    The crop is either of the image padded with black, or torchvision's random resized crop.
-    `mean` and `std` refer to pixels from 0 to 1, and give one value or one per channel.
+    Pass it to `ReplayMemory.sample` or `ReplayMemory.batch`. Every step is off by default, and
+    images keep their size.
+
+    Args:
+        pad: The number of black pixels to add on each side before a random crop. The default is 0.
+        resized_crop: Whether to crop as torchvision's `RandomResizedCrop` does. It cannot be
+            combined with `pad`. The default is False.
+        flip: Whether to mirror each image left to right with probability 0.5. The default is False.
+        brightness: A number b from 0 to 1. Each image is multiplied by a random factor from 1 − b
+            to 1 + b. The default is 0.
+        mean: The mean to subtract, for pixels scaled from 0 to 1. Give one float, or one per
+            channel. The default, None, subtracts nothing.
+        std: The positive standard deviation to divide by, in the same form as `mean`. The default,
+            None, acts as 1.
     """
 
     pad: int = 0
@@ -62,14 +86,26 @@ class Augment:
 
     @property
     def is_random(self) -> bool:
+        """Whether any step needs random numbers: a crop, a flip or a change of brightness."""
         return bool(self.pad or self.resized_crop or self.flip or self.brightness)
 
     @property
     def normalizes(self) -> bool:
+        """Whether `mean` or `std` is set, so that the output must be floating point."""
         return self.mean is not None or self.std is not None
 
     def draw(self, count: int, size: Sequence[int], generator: torch.Generator) -> Draws:
-        """The numbers for `count` images of `size` (height, width), on the generator's device."""
+        """Draw the random numbers that augment one batch.
+
+        Args:
+            count: The number of images, as an integer.
+            size: The images' (height, width), as two integers.
+            generator: The `torch.Generator` to draw from.
+
+        Returns:
+            `Draws` with `count` rows, on the generator's device. A field that this augmentation
+            does not need is None.
+        """
         device = generator.device
         crops = brightness = None
         if self.pad or self.resized_crop or self.flip:

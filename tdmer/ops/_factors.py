@@ -16,7 +16,15 @@ from tdmer.ops._twin_backend import pieces, precision_on
 
 @dataclass(frozen=True, eq=False)
 class CPFactors:
-    """The CP factors of N images. `factors[i]` is `(weights, [A, B, C])`, as in TensorLy."""
+    """The floating-point CP factors of N images, with R components each.
+
+    `cp_als` returns this class. Its length is N. Item i is image i's `(weights, [A, B, C])`, the
+    form that TensorLy uses.
+
+    Args:
+        weights: A float tensor of shape (N, R), with the weight of each component.
+        factors: Three float tensors, of shapes (N, C, R), (N, H, R) and (N, W, R).
+    """
 
     weights: Tensor  # (N, R)
     factors: Sequence[Tensor]  # (N, C, R), (N, H, R) and (N, W, R)
@@ -34,10 +42,12 @@ class CPFactors:
 
     @property
     def rank(self) -> int:
+        """The number of components per image, R."""
         return self.weights.shape[1]
 
     @property
     def image_shape(self) -> ImageShape:
+        """The shape (C, H, W) of the images that the factors describe."""
         return check_image_shape([factor.shape[1] for factor in self.factors])
 
     def __len__(self) -> int:
@@ -57,17 +67,26 @@ class CPFactors:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedFactors:
-    """CP factors at 8 bits an entry, with one 16-bit weight a component."""
+    """The CP factors of N images, with 8 bits per entry and a 16-bit weight per component.
+
+    `quantize` returns this class, and `reconstruct` turns it into images. Its length is N.
+
+    Args:
+        data: A uint8 tensor of shape (N, (C + H + W + 2) · R), where R is the rank.
+        image_shape: The shape (C, H, W) of the images, as a tuple of integers.
+    """
 
     data: Tensor  # uint8 (N, (C + H + W + 2) · R)
     image_shape: ImageShape
 
     @property
     def rank(self) -> int:
+        """The number of components per image, R."""
         return code_rank(self.data, self.image_shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of `data` in bytes, for all the images together."""
         return self.data.nbytes
 
     def __len__(self) -> int:
@@ -75,7 +94,16 @@ class QuantizedFactors:
 
 
 def cp_als(images: Any, rank: int = 12, sweeps: int | None = None) -> CPFactors:
-    """Decompose each of the uint8 (N, C, H, W) images into `rank` components."""
+    """Fit a CP decomposition to each image by alternating least squares (ALS).
+
+    Args:
+        images: A uint8 tensor or NumPy array of shape (N, C, H, W).
+        rank: The number of components per image, from 1 to 1024. The default is 12.
+        sweeps: The number of ALS sweeps, as an integer. The default, None, means 34.
+
+    Returns:
+        `CPFactors` on the images' device. Their weights are all 1.
+    """
     images = as_images(images)
     rows = _library.cp_als(images, check_rank(rank), sweeps_or_default(sweeps))
     factors = [factor.mT for factor in rows.split(image_shape(images), dim=2)]
@@ -83,9 +111,18 @@ def cp_als(images: Any, rank: int = 12, sweeps: int | None = None) -> CPFactors:
 
 
 def quantize(factors: CPFactors) -> QuantizedFactors:
-    """Round each column to 8 bits.
+    """Round each column of CP factors to 8 bits.
 
-    `compress` is a little more accurate, because it refits the image between roundings.
+    `tdmer.compress` is a little more accurate, because it refits the image between roundings.
+
+    Args:
+        factors: The `CPFactors` of N images with pixels from 0 to 255, as `cp_als` returns them.
+
+    Returns:
+        `QuantizedFactors` on the same device, with (C + H + W + 2) · rank bytes per image.
+
+    Raises:
+        ValueError: A component is too large for its 16-bit weight.
     """
     if not isinstance(factors, CPFactors):
         raise TypeError(f"quantize takes the result of cp_als, not {type(factors).__name__}.")
@@ -101,7 +138,14 @@ def quantize(factors: CPFactors) -> QuantizedFactors:
 
 
 def reconstruct(factors: QuantizedFactors | CPFactors) -> Tensor:
-    """The uint8 (N, C, H, W) images that the factors describe."""
+    """Compute the images that CP factors describe.
+
+    Args:
+        factors: The `CPFactors` or `QuantizedFactors` of N images.
+
+    Returns:
+        A uint8 tensor of shape (N, C, H, W), on the factors' device.
+    """
     if isinstance(factors, QuantizedFactors):
         return decode(factors.data, factors.image_shape, factors.rank)
     if not isinstance(factors, CPFactors):
