@@ -12,14 +12,22 @@ from tdmer.ops._layout import ImageShape
 
 _SPEED = 4
 _AOM_OPTIONS = {"tune": "psnr", "enable-cdef": "1", "sb-size": "64"}
-# Starts a code that holds all its OBUs, for an encoder whose sequence header is not ours. A frame
-# starts so only if it turns off the adaptation of probabilities, and is then stored this way too.
+# This prefix marks a code that holds the whole stream, because tdmer cannot rebuild its header.
+# A frame that disables probability adaptation can start with this byte, so it is stored whole too.
 _WHOLE_STREAM = b"\x80"
 
 
 @dataclass(frozen=True)
 class AVIF(PillowCodec):
-    """AVIF at 4:4:4, tuned for PSNR. `quality` is from 0 to 100; encoding rounds a fraction."""
+    """A codec that stores each image as AVIF, without chroma subsampling and tuned for PSNR.
+
+    It takes grey or RGB images and runs on the CPU. Codes vary in size, and omit the headers that
+    all images share.
+
+    Args:
+        quality: A number from 0 to 100, by default 75. A higher quality gives larger and more
+            accurate codes. Encoding rounds it to an integer.
+    """
 
     name: ClassVar[str] = "avif"
     _feature: ClassVar[str] = "avif"

@@ -69,7 +69,7 @@ def _sequence_header(shape: ImageShape) -> bytes:
 
 
 def _boxes(shape: ImageShape, offset: int, size: int) -> bytes:
-    """All before the media data, for one item at `offset` in the file."""
+    """The boxes that precede the media data, for one item at `offset` in the file."""
     channels, height, width = shape
     profile, chroma = (0, 0x1C) if channels == 1 else (1, 0)
     version = bytes(4)

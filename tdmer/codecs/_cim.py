@@ -17,9 +17,14 @@ from tdmer.ops._layout import ImageShape, image_shape
 
 @dataclass(frozen=True)
 class CIM(Codec):
-    """A centre box kept intact, on a background down-sampled by nearest neighbour.
+    """A codec that keeps a central box intact, and the background at a lower resolution.
 
-    `box` is the box's share of each side. `side` is the background's longer side; None halves it.
+    The background is downsampled by nearest neighbour. All codes have the same size.
+
+    Args:
+        side: The longer side of the downsampled background, as a number of pixels. The default,
+            None, halves the height and the width.
+        box: The box's share of the height and of the width, from 0 to 1. The default is 0.5.
     """
 
     name: ClassVar[str] = "cim"
@@ -60,7 +65,7 @@ class CIM(Codec):
         return shrunk_shape(shape, self.side)[1:]
 
     def _centre_box(self, shape: ImageShape, device: torch.device) -> Tensor:
-        """As (1, 4). It starts on an even pixel, so as to cover whole cells of the default grid."""
+        """The central box as (1, 4). It starts on an even pixel to align with the default grid."""
         sizes = [max(1, int(side * self.box + 0.5)) for side in shape[1:]]
         starts = [(side - size) // 4 * 2 for side, size in zip(shape[1:], sizes, strict=True)]
         return torch.tensor([starts + sizes], device=device)

@@ -1,4 +1,4 @@
-"""CIM with a box of each image's own."""
+"""CIM with a different box for each image."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,17 @@ _DAMAGED = f"A cim-cam code is damaged: its box does not suit its length or the 
 
 @dataclass(frozen=True)
 class CIMCam(CIM):
-    """CIM with the box that a run finds for each image. Without one it takes the centre box."""
+    """A variant of `CIM` that keeps a different box in each image. Codes vary in size.
+
+    A training run finds the box around each image's subject. `tdmer.compress` and
+    `ReplayMemory.add` have no such boxes, so they use the central box.
+
+    Args:
+        side: The longer side of the downsampled background, as a number of pixels. The default,
+            None, halves the height and the width.
+        box: The central box's share of the height and of the width, from 0 to 1. The default is
+            0.5.
+    """
 
     name: ClassVar[str] = "cim-cam"
     _wants_boxes: ClassVar[bool] = True
@@ -78,7 +88,7 @@ def _corner_bytes(shape: ImageShape) -> int:
 
 
 def _write_corners(boxes: Tensor, shape: ImageShape) -> Tensor:
-    """The first row and column, then the last, little-endian."""
+    """Encode each box's first row and column, then its last row and column, little-endian."""
     corners = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:] - 1], dim=1)
     digits = torch.stack([corners % 256, corners // 256], dim=2)
     return digits[..., : _corner_bytes(shape)].flatten(1).to(torch.uint8)

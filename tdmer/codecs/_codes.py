@@ -27,7 +27,10 @@ _NO_CATALOG = Catalog()
 
 
 class Codes:
-    """Compressed images of one shape. `tdmer.compress` and `tdmer.load` make them."""
+    """A batch of N compressed images of one shape. Its length is N.
+
+    Get one from `tdmer.compress` or `tdmer.load`. The constructor is for tdmer's internal use.
+    """
 
     _kind = "codes"
 
@@ -47,40 +50,45 @@ class Codes:
 
     @property
     def codec(self) -> Codec:
+        """The `Codec` that made the codes."""
         return self._codec
 
     @property
     def image_shape(self) -> ImageShape:
-        """(C, H, W) of every image."""
+        """The shape (C, H, W) of every image."""
         return self._image_shape
 
     @property
     def device(self) -> torch.device:
+        """The torch device that holds the codes."""
         return self._packed.device
 
     @property
     def nbytes(self) -> int:
-        """All the bytes that decoding needs."""
+        """The bytes needed to decode all the images. Labels and names are not counted."""
         return self._packed.nbytes
 
     @property
     def errors(self) -> Tensor | None:
-        """Each image's ‖x − decoded‖ / max(‖x‖, 1). Files omit it, so it is None after loading."""
+        """Each image's relative error, ‖x − decoded‖ / max(‖x‖, 1), as a float32 (N,) tensor.
+
+        Files do not store the errors, so this is None after `tdmer.load`.
+        """
         return self._errors
 
     @property
     def labels(self) -> Tensor | None:
-        """Each image's class, as int64 on the codes' device. It is not part of `nbytes`."""
+        """The labels as an int64 (N,) tensor on the codes' device, or None if there are none."""
         return self._catalog.labels
 
     @property
     def class_names(self) -> list[str] | None:
-        """Each label's name."""
+        """The list of class names, indexed by label, or None if there are no names."""
         return self._catalog.class_names
 
     @property
     def file_names(self) -> list[str] | None:
-        """Each image's path below the folder that `tdmer compress` read."""
+        """Each image's path relative to the folder that `tdmer compress` read, or None."""
         return self._catalog.file_names
 
     def __len__(self) -> int:
@@ -93,7 +101,15 @@ class Codes:
         )
 
     def decode(self, index: Tensor | ArrayLike | None = None) -> Tensor:
-        """The images at the positions `index`, or all of them, as uint8 (N, C, H, W)."""
+        """Decode some or all of the images.
+
+        Args:
+            index: Positions from 0 to `len(self) - 1`, as an integer tensor, array or list. The
+                default, None, decodes every image.
+
+        Returns:
+            A uint8 tensor of shape (M, C, H, W) on the codes' device, with one image per position.
+        """
         if index is None:
             return self._codec._decode(self._packed, self._image_shape, None)
         positions = as_integers(index, "index")
@@ -101,13 +117,20 @@ class Codes:
         return self._codec._decode(self._packed, self._image_shape, positions.to(self.device))
 
     def to(self, device: torch.device | str) -> "Codes":
-        """The same codes on `device`."""
+        """Return the same `Codes` on `device`, which is a torch device or its name."""
         target = as_device(device)
         errors = None if self._errors is None else self._errors.to(target)
         return Codes(self._codec, self._image_shape, self._packed.to(target), errors, self._catalog)
 
     def save(self, path: PathLike) -> None:
-        """Write a file for `tdmer.load`, atomically."""
+        """Write the codes, labels and names to a file that `tdmer.load` reads.
+
+        The write is atomic: an interruption leaves any earlier file intact. The method returns
+        None.
+
+        Args:
+            path: The file to write, as a string or a path. Its folder must exist.
+        """
         write_record(path, self._to_record())
 
     def _to_record(self) -> Record:
@@ -139,7 +162,19 @@ def compress(
     labels: Tensor | ArrayLike | None = None,
     class_names: Sequence[str] | None = None,
 ) -> Codes:
-    """Encode uint8 (N, C, H, W) images, on the device where they are."""
+    """Compress a batch of images, and measure each image's error.
+
+    Args:
+        images: A uint8 tensor or NumPy array of shape (N, C, H, W).
+        codec: The `Codec` to use. The default is `CP(rank=12)`.
+        labels: N class labels to keep with the codes, as an integer tensor, array or list. The
+            default is None.
+        class_names: A list of strings, where item i names label i. It needs `labels`. The default
+            is None.
+
+    Returns:
+        `Codes` on the images' device. Their `decode` method gives the images back.
+    """
     check_codec(codec)
     pixels = as_images(images)
     codec._code_bytes(image_shape(pixels))  # refuses a shape that the codec cannot store

@@ -18,13 +18,22 @@ from tdmer.ops._layout import ImageShape, image_shape
 
 @dataclass(frozen=True)
 class CustomCodec(Codec):
-    """Subclass it under `@tdmer.register_codec`. Annotated attributes are its parameters."""
+    """The base class for your own codec.
+
+    Write a subclass with `encode` and `decode`, and decorate it with
+    `@tdmer.register_codec("NAME")`. Annotated class attributes become the codec's parameters, and
+    are saved in files. If all codes have the same size, override `code_bytes` too.
+
+    Attributes:
+        dial: A `Dial` that names the parameter to adjust when a compression ratio is requested.
+            With the default, None, a ratio cannot be requested.
+    """
 
     dial: ClassVar[Dial | None] = None  # the parameter that a ratio chooses
     _is_registered: ClassVar[bool] = False
 
     def __new__(cls, *_values: Any, **_named: Any) -> Self:
-        # Under no name, or its parent's, its files would be read back by the wrong codec.
+        # A subclass needs its own name, or the wrong codec would read its files.
         if not vars(cls).get("_is_registered"):
             raise TypeError(
                 f'{cls.__name__} has no name yet. Put @tdmer.register_codec("NAME") above it.'
@@ -33,14 +42,40 @@ class CustomCodec(Codec):
 
     @abstractmethod
     def encode(self, image: NDArray[np.uint8]) -> bytes:
-        """The code of one (C, H, W) image."""
+        """Compress one image. A subclass must implement this method.
+
+        Args:
+            image: A uint8 NumPy array of shape (C, H, W). It is a copy, which you may change.
+
+        Returns:
+            The image's code, as bytes.
+        """
 
     @abstractmethod
     def decode(self, code: bytes, shape: ImageShape) -> ArrayLike:
-        """The uint8 image of this shape, (C, H, W), that the code stands for."""
+        """Restore one image. A subclass must implement this method.
+
+        Args:
+            code: The bytes that `encode` returned.
+            shape: The image's shape (C, H, W), as a tuple of integers.
+
+        Returns:
+            A uint8 array of shape `shape`.
+        """
 
     def code_bytes(self, shape: ImageShape) -> int | None:
-        """The size of every code, or None if it varies. ValueError for an unsupported shape."""
+        """Report the size of a code. Override this method if all codes have the same size.
+
+        Args:
+            shape: The images' shape (C, H, W), as a tuple of integers.
+
+        Returns:
+            The number of bytes in every code, or None if codes vary in size. The base class returns
+            None.
+
+        Raises:
+            ValueError: An override should raise this for a shape that the codec cannot store.
+        """
         return None
 
     def _code_bytes(self, shape: ImageShape) -> int | None:

@@ -17,7 +17,14 @@ from tdmer.ops._layout import ImageShape, image_shape
 
 @dataclass(frozen=True)
 class Downsample(Codec):
-    """The image with its longer side shrunk to `side`. Bilinear and antialiased, both ways."""
+    """A codec that stores a smaller copy of each image, and enlarges it to decode.
+
+    Both steps use antialiased bilinear interpolation. All codes have the same size.
+
+    Args:
+        side: The longer side of the copy, as a number of pixels. The default is 16. The aspect
+            ratio is kept, and a smaller image is stored at its own size.
+    """
 
     name: ClassVar[str] = "downsample"
 

@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
-    """Leave at `path` either what was there or all of `content`, whatever interrupts."""
+    """Write `content` to `path`. An interruption leaves any earlier file intact."""
     target = Path(path).resolve()  # writes through a symbolic link instead of replacing it
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}. Create the folder {target.parent} first.")
@@ -101,7 +101,7 @@ def check_names(entries: Any, expected: Collection[str], what: str) -> None:
 
 
 def wrong_kind(kind: object, wanted: str) -> ValueError:
-    """Only a kind that this release does not write is a reason to upgrade."""
+    """The error for a file of the wrong kind. It suggests an upgrade only for an unknown kind."""
     return ValueError(_RUN_FILES.get(str(kind), f"it holds {kind!r}, not {wanted}. {UPGRADE}"))
 
 

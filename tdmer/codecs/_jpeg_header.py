@@ -57,7 +57,7 @@ def quantisation_tables(quality: float) -> list[list[int]]:
 
 @functools.lru_cache
 def header(shape: ImageShape, quality: float, full_chroma: bool) -> bytes:
-    """All that comes before the scan's entropy-coded bytes."""
+    """Build the bytes that precede the scan's entropy-coded data."""
     channels, height, width = shape
     frame = struct.pack(">BHHB", 8, height, width, channels)
     frame += bytes([1, 0x11 if full_chroma or channels == 1 else 0x22, 0])

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-OFFSET_BYTES = 4  # what a code of varying size pays for being found
+OFFSET_BYTES = 4  # each code of varying size also stores its end offset
 _NARROW_BYTES = 2**31  # from here on, offsets take eight bytes
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Codes of one size are the rows of `data`. Otherwise it is a vector, cut at `ends`."""
+    """A batch of codes: the rows of `data`, or pieces of it cut at `ends` if sizes vary."""
 
     data: Tensor  # uint8
     ends: Tensor | None = None  # int32, or int64 where that is too narrow
@@ -45,7 +45,7 @@ class Packed:
 
     @classmethod
     def collect(cls, parts: Iterator["Packed"], count: int) -> "Packed":
-        """`cat` for parts that are still to be made, `count` codes in all, without keeping them."""
+        """Concatenate `count` codes from an iterator, without holding all the parts at once."""
         first = next(parts)
         if len(first) == count:
             return first
@@ -89,7 +89,7 @@ class Packed:
         return self.ends.diff(prepend=self.ends.new_zeros(1)).long()
 
     def costs(self) -> Tensor:
-        """The same with their offsets."""
+        """Each code's bytes, including its offset, as int64."""
         return self.sizes() + (0 if self.ends is None else OFFSET_BYTES)
 
     def spans(self, index: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ MODES = {1: "L", 3: "RGB"}  # by the number of channels
 
 @dataclass(frozen=True)
 class PillowCodec(Codec):
-    """An image format, less the headers that all images share. It works on the CPU."""
+    """An image format, stored without the headers that all images share. It runs on the CPU."""
 
     _feature: ClassVar[str]  # the library's name in PIL.features
     _lowest_quality: ClassVar[int] = 0

@@ -15,17 +15,17 @@ from tdmer.ops._layout import image_shape
 C = TypeVar("C", bound=Codec)
 
 _SAMPLE_IMAGES, _SAMPLE_VALUES = 1000, 1 << 24
-_REACH = 1.1  # a larger miss is an error past the ends of the dial, and otherwise a warning
+_REACH = 1.1  # missing by a larger factor warns, or raises if the ratio is out of range
 
 
 def sample_positions(count: int, image_values: int) -> Tensor:
-    """Evenly spread positions of enough images to tell a mean size."""
+    """Evenly spaced positions of enough images to estimate the mean code size."""
     size = min(count, _SAMPLE_IMAGES, max(1, _SAMPLE_VALUES // image_values))
     return torch.arange(size) * count // size
 
 
 def at_ratio(codec: C, images: Tensor, ratio: float) -> C:
-    """`codec`, set so that the images' bytes over their codes' come nearest to `ratio`."""
+    """Return `codec` with the setting whose compression ratio on `images` is nearest `ratio`."""
     shape = image_shape(images)
     dial = codec._dial(shape)
     if dial is None:

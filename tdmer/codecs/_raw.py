@@ -14,7 +14,7 @@ from tdmer.ops._layout import ImageShape
 
 @dataclass(frozen=True)
 class Raw(Codec):
-    """Uncompressed pixels: C·H·W bytes an image."""
+    """A lossless codec that stores the pixels, in C·H·W bytes per image. It has no arguments."""
 
     name: ClassVar[str] = "raw"
     lossless: ClassVar[bool] = True

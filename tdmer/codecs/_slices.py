@@ -19,7 +19,7 @@ def batch_slices(count: int, image_values: int) -> list[slice]:
 def decode_in_slices(
     codes: Packed, shape: ImageShape, index: Tensor | None, decode: Callable[[Packed], Tensor]
 ) -> Tensor:
-    """The images at `index`, or all, from a function that decodes every code it is given."""
+    """Decode the codes at `index`, or all codes, by calling `decode` on a few at a time."""
     images = codes.data.new_empty(len(codes if index is None else index), *shape)
     code_bytes = math.prod(codes.data.shape[1:])  # a code of fixed size can exceed its image
     for part in batch_slices(len(images), max(math.prod(shape), code_bytes)):

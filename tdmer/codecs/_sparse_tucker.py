@@ -22,9 +22,13 @@ _VERIFIED_VALUES = 1 << 24
 
 @dataclass(frozen=True)
 class SparseTucker(Codec):
-    """Tiles as an entropy-coded core between fixed cosine factors. Codes vary in size.
+    """A codec that stores each tile of an image as a sparse, entropy-coded Tucker core.
 
-    `quality` runs from 0 to 100, which on photos is about 25 to 45 dB.
+    All images share fixed cosine factors, which are not stored. Codes vary in size.
+
+    Args:
+        quality: A number from 0 to 100, by default 50. On photos, this range gives a PSNR of about
+            25 to 45 dB.
     """
 
     name: ClassVar[str] = "sparse-tucker"

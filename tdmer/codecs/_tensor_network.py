@@ -39,7 +39,7 @@ class TensorNetwork(Codec):
         """Decompose a float64 (C, H, W) image that is not black, and add every part to `parts`."""
 
     def _shapes(self, shape: ImageShape) -> dict[str, list[int]]:
-        """Of each bond's weights and each part, by their axes."""
+        """The shapes of each bond's weights and of each part, keyed by their axes."""
         bonds = self._bonds(shape)
         sizes = bonds | dict(zip(PIXEL_AXES, shape, strict=True))
         return {axes: [sizes[axis] for axis in axes] for axes in (*bonds, *self._parts)}

@@ -11,9 +11,10 @@ _BALANCING_STEPS = 8
 
 
 class QuantizedParts:
-    """A bond's weights are the scales of the later of its two parts.
+    """Collects the 8-bit parts of one image.
 
-    So that the earlier part's scales need no room, each part must be fitted to those added before.
+    A bond joins two parts, and stores only the scales of the part that is added later. Each part
+    must therefore be fitted to the parts that were added before it.
     """
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class QuantizedParts:
 
 
 def _balanced_scales(part: np.ndarray, places: Iterable[int]) -> dict[int, np.ndarray]:
-    """Scales along these axes that bring every slice's peak near 1, sharing the work equally."""
+    """Find scales that bring every slice's peak near 1, spread equally over these axes."""
     scales = {place: np.ones(1) for place in places}
     for _ in range(_BALANCING_STEPS if len(scales) > 1 else 0):
         steps = {place: _peaks(part, place) ** (1 / len(scales)) for place in scales}

@@ -20,7 +20,15 @@ _RIDGE = 3e-4  # a share of the diagonal
 
 @dataclass(frozen=True)
 class TensorRing(TensorNetwork):
-    """A ring whose bond between rows and columns has `rank`, and whose other two have min(C, 3)."""
+    """A codec that stores each image as three 8-bit tensor-ring cores.
+
+    All codes have the same size. Encoding needs TensorLy (`pip install 'tdmer[tensor]'`), but
+    decoding does not.
+
+    Args:
+        rank: The rank between the row core and the column core, as a positive integer. The default
+            is 4. It is capped at the image's shorter side. The other two ranks are min(C, 3).
+    """
 
     name: ClassVar[str] = "tensor-ring"
     _parts: ClassVar[tuple[str, ...]] = ("bca", "ahr", "rwb")
@@ -38,7 +46,7 @@ class TensorRing(TensorNetwork):
             cores[mode] = _refit(image, cores, mode)
         for mode, axes in enumerate(self._parts):
             cores[mode] = parts.add(axes, _refit(image, cores, mode))
-            # The scales move into the neighbours: by hand to the left, by its refit to the right.
+            # Move the scales into the left neighbour. The right one absorbs them in its refit.
             cores[mode - 1] = cores[mode - 1] * parts.weights(axes[0])
 
     def _dial(self, shape: ImageShape) -> Dial:

@@ -14,7 +14,15 @@ from tdmer.ops._layout import ImageShape
 
 @dataclass(frozen=True)
 class TensorTrain(TensorNetwork):
-    """A train of rows, channels and columns, whose two bonds have `rank` where that can help."""
+    """A codec that stores each image as 8-bit tensor-train cores for rows, channels and columns.
+
+    All codes have the same size. Encoding needs TensorLy (`pip install 'tdmer[tensor]'`), but
+    decoding does not.
+
+    Args:
+        rank: The rank between neighbouring cores, as a positive integer. The default is 9. It is
+            capped at the largest rank that the image's shape can use.
+    """
 
     name: ClassVar[str] = "tensor-train"
     _parts: ClassVar[tuple[str, ...]] = ("hr", "crs", "ws")

@@ -14,7 +14,15 @@ from tdmer.ops._layout import ImageShape
 
 @dataclass(frozen=True)
 class Tucker(TensorNetwork):
-    """A core of C × `rank` × `rank` with a factor for each mode. No rank exceeds what can help."""
+    """A codec that stores each image as an 8-bit Tucker core and three factor matrices.
+
+    All codes have the same size. Encoding needs TensorLy (`pip install 'tdmer[tensor]'`), but
+    decoding does not.
+
+    Args:
+        rank: A positive integer, by default 9. The core has the shape (C, rank, rank), with each
+            side capped at the largest rank that the image's shape can use.
+    """
 
     name: ClassVar[str] = "tucker"
     _parts: ClassVar[tuple[str, ...]] = ("krs", "ck", "hr", "ws")

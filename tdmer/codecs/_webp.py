@@ -19,7 +19,15 @@ _FRAME_TAG, _PARTITIONS = 20, 30  # where they start in a file
 
 @dataclass(frozen=True)
 class WebP(PillowCodec):
-    """Lossy WebP at libwebp's highest effort. `quality` is from 0 to 100, fractions included."""
+    """A codec that stores each image as lossy WebP, at libwebp's highest effort.
+
+    It takes grey or RGB images and runs on the CPU. Codes vary in size, and omit the headers that
+    all images share.
+
+    Args:
+        quality: A number from 0 to 100, by default 75. It may be a fraction. A higher quality gives
+            larger and more accurate codes.
+    """
 
     name: ClassVar[str] = "webp"
     _feature: ClassVar[str] = "webp"
