@@ -12,7 +12,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from tdmer.experiment._environment import cpu_name, source_commit
+from tdmer.experiment._training._environment import cpu_name, source_commit
 from tdmer.ops._backends import backend_name
 from tests.photos import DATA, benchmark_images, photo_crops
 

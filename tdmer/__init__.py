@@ -30,21 +30,20 @@ __version__ = "0.1.0"
 
 # The trainer takes seconds to import, so its names are loaded when they are first used.
 _HOMES = {
-    "DataError": "tdmer.data._dataset",
-    "DivergenceError": "tdmer.experiment._errors",
-    "Model": "tdmer.experiment._model",
-    "SettingsError": "tdmer.experiment._errors",
-    "load_model": "tdmer.experiment._model",
-    "register_learner": "tdmer.learners._registry",
-    "run": "tdmer.cli._call",
+    "DataError": "tdmer.data",
+    "DivergenceError": "tdmer.experiment",
+    "Model": "tdmer._api",
+    "SettingsError": "tdmer.experiment",
+    "load_model": "tdmer._api",
+    "register_learner": "tdmer.learners",
+    "run": "tdmer._api",
 }
 
 if _typing.TYPE_CHECKING:
-    from tdmer.cli._call import run
-    from tdmer.data._dataset import DataError
-    from tdmer.experiment._errors import DivergenceError, SettingsError
-    from tdmer.experiment._model import Model, load_model
-    from tdmer.learners._registry import register_learner
+    from tdmer._api import Model, load_model, run
+    from tdmer.data import DataError
+    from tdmer.experiment import DivergenceError, SettingsError
+    from tdmer.learners import register_learner
 else:
 
     def __getattr__(name: str) -> object:

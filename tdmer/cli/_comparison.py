@@ -2,10 +2,8 @@
 
 from rich.console import Console
 
-from tdmer.cli._display import make_table
-from tdmer.tools._compare import Comparison
-from tdmer.tools._curve_plot import SPEED_PSNR
-from tdmer.tools._curves import COMMON_PSNRS, Point, bytes_at_psnr, nearest_point
+from tdmer._api import make_table
+from tdmer.tools import COMMON_PSNRS, SPEED_PSNR, Comparison, Point, bytes_at_psnr, nearest_point
 
 
 def print_comparison(console: Console, comparison: Comparison, raw_bytes: int) -> None:

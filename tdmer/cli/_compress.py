@@ -13,22 +13,30 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from tdmer._api import describe_remainder, make_console
 from tdmer.cli._comparison import print_comparison
-from tdmer.cli._display import describe_remainder, make_console
-from tdmer.codecs import Codes
-from tdmer.codecs._registry import CODECS
-from tdmer.data._dataset import DataOptions
-from tdmer.experiment._errors import require_known
-from tdmer.experiment._plan import find_device
-from tdmer.ops._backends import backend_name
-from tdmer.tools._choice import describe_codec, fit_codec, make_codec
-from tdmer.tools._compare import SECONDS_A_CODEC, compare_codecs, default_sample_size
-from tdmer.tools._compress import compress_set
-from tdmer.tools._curve_plot import plot_curves
-from tdmer.tools._errors import ToolError
-from tdmer.tools._image_set import SPLITS, ImageSet, open_image_set
-from tdmer.tools._layouts import LAYOUTS
-from tdmer.tools._output import check_output, output_named_after, printable
+from tdmer.codecs import CODECS, Codes
+from tdmer.data import DataOptions
+from tdmer.experiment import find_device, parse_options, require_known
+from tdmer.ops import backend_name
+from tdmer.tools import (
+    LAYOUTS,
+    SECONDS_A_CODEC,
+    SPLITS,
+    ImageSet,
+    ToolError,
+    check_output,
+    codec_from_flags,
+    compare_codecs,
+    compress_set,
+    default_sample_size,
+    describe_codec,
+    fit_codec,
+    open_image_set,
+    output_named_after,
+    plot_curves,
+    printable,
+)
 
 DEFAULT_CODEC = "sparse-tucker"
 _DEFAULT_WORKERS = min(8, os.cpu_count() or 1)
@@ -80,6 +88,10 @@ def compress(
         float | None,
         _flag("Codec", "Choose the quality, rank or side for this compression ratio", metavar="X"),
     ] = None,
+    option: Annotated[
+        list[str] | None,
+        _flag("Codec", "Any other parameter of the codec; may be repeated", metavar="NAME=VALUE"),
+    ] = None,
     compare: Annotated[
         bool, _flag("Comparing", "Measure and plot every codec instead of storing", "--compare")
     ] = False,
@@ -124,7 +136,12 @@ def compress(
     open_images = partial(open_image_set, options, dataset, split)
 
     if compare:
-        for flag, value in {"codec": codec, "ratio": ratio, **dials}.items():
+        for flag, value in {
+            "codec": codec,
+            "ratio": ratio,
+            "option": option or None,
+            **dials,
+        }.items():
             if value is not None:
                 raise ToolError(f"--compare tries every codec and setting; leave out --{flag}")
         check_output(out, path, overwrite, (".png", ".pdf"))
@@ -134,7 +151,7 @@ def compress(
     if images is not None:
         raise ToolError("--images is the size of the sample for --compare; give both or neither")
     typed = {flag: value for flag, value in dials.items() if value is not None}
-    chosen = make_codec(codec or DEFAULT_CODEC, typed, ratio)
+    chosen = codec_from_flags(codec or DEFAULT_CODEC, typed, ratio, parse_options(option or []))
     check_output(out, path, overwrite)
     found = open_images()
     chosen = fit_codec(chosen, found, ratio, target)

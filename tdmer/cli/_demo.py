@@ -1,6 +1,5 @@
 """`tdmer demo`."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,12 +7,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from tdmer.cli._display import make_console, make_table, show_progress
-from tdmer.experiment._demo import PICTURE_FILE, plan_demo, save_picture
-from tdmer.experiment._folder import RESULTS_FILE
-from tdmer.experiment._launch import launch
-from tdmer.experiment._results import Results
-from tdmer.experiment._team import Team
+from tdmer._api import make_console, make_table, show_progress
+from tdmer.experiment import RESULTS_FILE, ProcessGroup, Results, launch
 
 
 def demo(
@@ -26,17 +21,17 @@ def demo(
     ] = "auto",
 ) -> None:
     """Compare raw and CP exemplars in the same bytes. Needs no download."""
+    from tdmer._report import PICTURE_FILE, plan_demo, save_picture  # loads matplotlib
+
     plans = plan_demo(out, seed, device)
     console = make_console()
-    if any((plan.settings.folder() / RESULTS_FILE).exists() for plan in plans.values()):
+    if any((plan.request.folder() / RESULTS_FILE).exists() for plan in plans.values()):
         console.print(f"Replacing the earlier demo in {out}", soft_wrap=True)
 
     results = {}
     for codec, plan in plans.items():
         watch = partial(show_progress, console, brief=True)
-        results[codec] = launch(
-            replace(plan.settings, device=device), Team(), watch, overwrite=True
-        )
+        results[codec] = launch(plan.request, ProcessGroup(), watch, overwrite=True)
         console.print()
 
     _print_comparison(console, results)

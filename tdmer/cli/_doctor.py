@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from tdmer.cli._display import make_console
-from tdmer.ops._backends import backend_report
+from tdmer._api import make_console
+from tdmer.ops import backend_report
 
 
 def doctor() -> None:

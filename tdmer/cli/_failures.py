@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from tdmer.data._dataset import DataError
-from tdmer.experiment._errors import DivergenceError, SettingsError
-from tdmer.memory._arena import BudgetError
-from tdmer.tools._errors import ToolError
-from tdmer.tools._output import printable
+from tdmer.data import DataError
+from tdmer.experiment import DivergenceError, SettingsError
+from tdmer.memory import BudgetError
+from tdmer.tools import ToolError, printable
 
 USER_ERROR = 2
 

@@ -8,16 +8,28 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from tdmer.cli._display import make_console, make_table, print_summary
-from tdmer.experiment._inventory import find_class_order
-from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, user_path
-from tdmer.experiment._results_file import UnusableResults, read_results_file
+from tdmer._api import make_console, make_table, print_summary
+from tdmer.experiment import (
+    CHECKPOINT_FILE,
+    RESULTS_FILE,
+    UnusableResults,
+    find_class_order,
+    read_results_file,
+    user_path,
+)
 from tdmer.memory import ReplayMemory
-from tdmer.tools._choice import describe_codec
-from tdmer.tools._contents import Contents, read_contents
-from tdmer.tools._errors import ToolError
-from tdmer.tools._output import check_output, output_named_after, printable
-from tdmer.tools._sheet import DEFAULT_IMAGES, MOST_IMAGES, draw_sheet
+from tdmer.tools import (
+    DEFAULT_IMAGES,
+    MOST_IMAGES,
+    Contents,
+    ToolError,
+    check_output,
+    describe_codec,
+    draw_sheet,
+    output_named_after,
+    printable,
+    read_contents,
+)
 
 
 def inspect(

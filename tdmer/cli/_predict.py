@@ -12,11 +12,8 @@ import typer
 from PIL import Image
 
 from tdmer.cli._failures import one_line
-from tdmer.data._dataset import DataError
-from tdmer.data._decode import decode, typed_source
-from tdmer.data._files import find_images
-from tdmer.experiment._model import load_model
-from tdmer.experiment._plugins import load_plugins
+from tdmer.data import DataError, decode, find_images, typed_source
+from tdmer.experiment import load_model, load_plugins
 
 _SHOWN_CLASSES = 3
 

@@ -2,9 +2,8 @@
 
 from rich.console import Console
 
-from tdmer.cli._display import make_table
-from tdmer.experiment._presets import LEARNER_CHANGES, PRESETS, Values
-from tdmer.experiment._published import PUBLISHED
+from tdmer._api import make_table
+from tdmer.experiment import LEARNER_CHANGES, PRESETS, PUBLISHED, Values
 
 
 def print_presets(console: Console) -> None:

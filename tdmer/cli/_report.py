@@ -8,11 +8,11 @@ import typer
 from rich.cells import cell_len
 from rich.console import Console
 
-from tdmer.cli._display import make_console, make_table
-from tdmer.experiment._errors import require_known
+from tdmer._api import make_console, make_table
+from tdmer.experiment import require_known
 
 if TYPE_CHECKING:
-    from tdmer.experiment._report._tables import Table
+    from tdmer._report import Table
 
 _WIDTH_OF_A_LOG = 10_000  # so that a row in a file or a pipe is one line
 _GAP = 2  # between columns
@@ -50,9 +50,7 @@ def report(
 
     Only runs that differ in nothing but the seed are averaged.
     """
-    from tdmer.experiment._report._groups import gather
-    from tdmer.experiment._report._notes import make_notes
-    from tdmer.experiment._report._tables import make_tables
+    from tdmer._report import PAGE, gather, make_notes, make_tables, write_report  # is slow
 
     study = gather(runs)
     classifier = classifier or study.classifiers[0]
@@ -69,8 +67,6 @@ def report(
     for line in (*dict.fromkeys(sentences), *make_notes(study)):
         console.print(line, soft_wrap=True)
     if out is not None:
-        from tdmer.experiment._report._write import PAGE, write_report  # loads matplotlib
-
         write_report(study, classifier, out, overwrite)
         console.print(
             f"\nThe report is in {out / PAGE}, beside its tables and plots", soft_wrap=True

@@ -8,53 +8,45 @@ from typing import Annotated, Any
 
 import typer
 
-from tdmer.cli._display import make_console
-from tdmer.cli._perform import perform
+from tdmer._api import make_console, perform
 from tdmer.cli._presets import print_presets
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._settings import Settings, value_types
+from tdmer.experiment import DECLARATIONS, Settings, load_settings, value_types
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
-# Flags that are not named as their settings are, with what each takes.
-_RENAMED = {
-    "from_run": ("--from", "RUN"),
-    "plugins": ("--plugin", "FILE.py"),
-    "options": ("--option", "NAME=VALUE"),
-}
 
 
 def _flag(setting: Field[Any]) -> inspect.Parameter:
     """A setting's flag. It defaults to None, so that only a typed flag overrides anything."""
-    types = value_types(setting)
+    types, declared = value_types(setting), DECLARATIONS[setting.name]
     kind: Any = str if str in types else list[str] if types[0] in (list, dict) else types[0]
-    flag, metavar = _RENAMED.get(setting.name, (None, _METAVARS.get(kind)))
-    description = setting.metadata["description"]
-    if setting.metadata["among"] is not None:
-        description += ": " + ", ".join(setting.metadata["among"])
+    flag, metavar = declared.flag or (None, _METAVARS.get(kind))
+    description = declared.description
+    if declared.among is not None:
+        description += ": " + ", ".join(declared.among)
     option = typer.Option(
         None,
         *([flag] if flag else []),
         help=description + ".",
         metavar=metavar,
         show_default=False if setting.default is None else str(setting.default).lower(),
-        rich_help_panel=setting.metadata["group"],
+        rich_help_panel=declared.panel,
     )
     return inspect.Parameter(
         setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None
     )
 
 
-def _with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show typer one option per setting in place of the command's `**flags`."""
     signature = inspect.signature(command)
     *named, _ = signature.parameters.values()
-    parameters = [*named, *(_flag(x) for x in fields(Settings) if x.metadata["group"])]
+    parameters = [*named, *(_flag(x) for x in fields(Settings) if DECLARATIONS[x.name].panel)]
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
-@_with_setting_flags
+@with_setting_flags
 def run(
     file: Annotated[
         Path | None,
@@ -69,7 +61,7 @@ def run(
     ] = False,
     dry_run: Annotated[
         bool,
-        typer.Option("--dry-run", help="Show the settings, exemplars and updates; write nothing."),
+        typer.Option("--dry-run", help="Show the settings, exemplars and time; write nothing."),
     ] = False,
     list_presets: Annotated[
         bool, typer.Option("--list", help="Show the presets and their published figures.")

@@ -13,28 +13,40 @@ from typing import Annotated
 import typer
 from filelock import FileLock
 
-from tdmer.cli._display import make_console
-from tdmer.cli._run import _with_setting_flags
-from tdmer.cli._sweep_child import work
-from tdmer.experiment._errors import SettingsError, require_known
-from tdmer.experiment._folder import CHECKPOINT_FILE, make_folder
-from tdmer.experiment._paths import user_path
-from tdmer.experiment._settings import Settings
-from tdmer.experiment._sweep._checks import check_against_data, find_slots
-from tdmer.experiment._sweep._file import Values, read_sweep_file
-from tdmer.experiment._sweep._job import Job
-from tdmer.experiment._sweep._pool import Subprocess, run_in_slots
-from tdmer.experiment._sweep._runs import SweepRun, list_runs
-from tdmer.experiment._sweep._state import LOG_FILE, SWEEP_LOCK, State, read_failure, read_state
-from tdmer.experiment._sweep._submitit import (
+from tdmer._api import make_console
+from tdmer._sweep import (
+    LOG_FILE,
+    SWEEP_LOCK,
+    Job,
     LocalSubmission,
+    State,
+    Subprocess,
+    SweepRun,
+    Values,
+    check_against_data,
     find_in_queue,
+    find_slots,
     import_submitit,
+    list_runs,
+    read_failure,
+    read_state,
+    read_sweep_file,
+    run_in_slots,
     slurm_executor,
     slurm_parameters,
     submit_arrays,
 )
-from tdmer.tools._output import printable
+from tdmer.cli._run import with_setting_flags
+from tdmer.cli._sweep_child import work
+from tdmer.experiment import (
+    CHECKPOINT_FILE,
+    Settings,
+    SettingsError,
+    make_folder,
+    require_known,
+    user_path,
+)
+from tdmer.tools import printable
 
 _EXECUTORS = ("local", "submitit-local", "slurm")
 _MOST_PER_DEVICE = 256
@@ -50,7 +62,7 @@ def _with_own_out(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @_with_own_out
-@_with_setting_flags
+@with_setting_flags
 def sweep(
     file: Annotated[
         Path, typer.Argument(help="TOML file of settings and a grid.", show_default=False)

@@ -8,23 +8,18 @@ import time
 import traceback
 from functools import partial
 
+import torch
+
+from tdmer._api import make_console, print_summary, show_progress
+from tdmer._sweep import LOG_FILE, Job, forget_failure, record_failure
 from tdmer.cli._allocator import tune_allocator
-from tdmer.experiment._sweep._job import Job
+from tdmer.cli._failures import explain, one_line
+from tdmer.experiment import ProcessGroup, launch, load_settings
 
 
 def work(job: Job) -> int:
-    tune_allocator()
+    tune_allocator()  # torch has made tensors by now, but the sweep has handed on its variable
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is no failure, and needs no traceback
-
-    # These imports make tensors, so they come second.
-    import torch
-
-    from tdmer.cli._display import make_console, print_summary, show_progress
-    from tdmer.cli._failures import explain, one_line
-    from tdmer.experiment._launch import launch
-    from tdmer.experiment._layers import load_settings
-    from tdmer.experiment._sweep._state import LOG_FILE, forget_failure, record_failure
-    from tdmer.experiment._team import Team
 
     job.folder.mkdir(parents=True, exist_ok=True)
     forget_failure(job.folder)
@@ -40,7 +35,7 @@ def work(job: Job) -> int:
     try:
         settings = load_settings(job.preset, None, job.values)
         watch = partial(show_progress, console)
-        print_summary(console, launch(settings, Team(), watch, first_tasks=job.first_tasks))
+        print_summary(console, launch(settings, ProcessGroup(), watch, first_tasks=job.first_tasks))
     except Exception as error:
         if failure := explain(error, "run"):
             print("error:", one_line(failure.message))

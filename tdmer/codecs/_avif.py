@@ -8,7 +8,7 @@ from PIL import Image
 from tdmer.codecs._avif_header import file_around, frame_of, stream_around, stream_of
 from tdmer.codecs._base import Dial
 from tdmer.codecs._pillow import PillowCodec, read_file, write_file
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _SPEED = 4
 _AOM_OPTIONS = {"tune": "psnr", "enable-cdef": "1", "sb-size": "64"}

@@ -4,7 +4,7 @@ import functools
 import struct
 
 from tdmer.codecs._varint import read_varint, write_varint
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _SEQUENCE, _DELIMITER, _FRAME = 0x0A, 0x12, 0x32  # the first byte of such an OBU, with a size
 _ANY_LEVEL = 31

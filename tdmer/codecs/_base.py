@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs._packed import Packed
-from tdmer.ops._layout import Decoder, ImageShape, image_shape
+from tdmer.ops import Decoder, ImageShape, image_shape
 
 # Values that are encoded and measured at a time. A GPU needs more to be kept busy.
 _CPU_VALUES, _GPU_VALUES = 1 << 20, 1 << 24
@@ -17,7 +17,10 @@ _IMAGES_A_THREAD = 4
 
 
 class Dial(NamedTuple):
-    """The parameter that trades bytes for fidelity. Codes grow with it."""
+    """The parameter of a codec that trades bytes for fidelity, and that `--ratio` chooses.
+
+    It runs from `lowest` to `highest` in steps of `step`, and codes must grow with it.
+    """
 
     parameter: str
     lowest: int
@@ -25,13 +28,17 @@ class Dial(NamedTuple):
     step: float = 1
 
     def values(self) -> list[float]:
+        """All the values that the parameter can be set to, in rising order."""
         notches = range(round((self.highest - self.lowest) / self.step) + 1)
         return [round(self.lowest + notch * self.step, 6) for notch in notches]
 
 
 @dataclass(frozen=True)
 class Codec(ABC):
-    """A way to store images. Its dataclass fields are its parameters, and go into files."""
+    """A way to store images, such as `CP` or `SparseTucker`. Its fields are its parameters.
+
+    Pass one to `compress` or `ReplayMemory`. To write a codec of your own, subclass `CustomCodec`.
+    """
 
     name: ClassVar[str]
     lossless: ClassVar[bool] = False
@@ -39,6 +46,13 @@ class Codec(ABC):
     _table_version: ClassVar[int] = 0
     # Whether `_encode` can use a box around each image's subject.
     _wants_boxes: ClassVar[bool] = False
+    # A run's limit on a code's relative error, unless the user gives one.
+    _usual_max_error: ClassVar[float | None] = None
+
+    @classmethod
+    def _candidates(cls) -> tuple["Codec", ...]:
+        """The variants among which `--mrdc` chooses, the smallest first."""
+        return ()
 
     @abstractmethod
     def _code_bytes(self, shape: ImageShape) -> int | None:
@@ -87,7 +101,8 @@ class Codec(ABC):
         """Raise ValueError for a damaged code, which the batch op would not report."""
 
     def _dial(self, shape: ImageShape) -> Dial | None:
-        return None
+        """What a ratio chooses. Declare it as `dial` instead, unless it depends on the shape."""
+        return getattr(self, "dial", None)
 
     def _decoder(self) -> Decoder | None:
         """How the batch op reads these codes, if it can."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 
 def box_layout(boxes: Tensor, shape: ImageShape, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:

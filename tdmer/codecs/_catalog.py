@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tdmer.codecs._files import RESTORE
-from tdmer.ops._checks import as_integers
+from tdmer.ops import as_integers
 
 _LABEL_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 

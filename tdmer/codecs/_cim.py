@@ -11,8 +11,7 @@ from tdmer.codecs._box_layout import box_layout, candidate_pixels
 from tdmer.codecs._downsample import shrunk_shape
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
-from tdmer.ops._checks import MAX_SIDE, check_integer, check_number
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops import MAX_SIDE, ImageShape, check_integer, check_number, image_shape
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tdmer.codecs._cim import CIM
 from tdmer.codecs._files import RESTORE
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import batch_slices
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops import ImageShape, image_shape
 
 _DAMAGED = f"A cim-cam code is damaged: its box does not suit its length or the image. {RESTORE}"
 

@@ -19,8 +19,7 @@ from tdmer.codecs._sections import (
     section_tensors,
     tensor_names,
 )
-from tdmer.ops._checks import as_device, as_images, as_integers, check_positions
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops import ImageShape, as_device, as_images, as_integers, check_positions, image_shape
 
 DEFAULT_CODEC = CP()
 _NO_CATALOG = Catalog()

@@ -7,9 +7,16 @@ from torch import Tensor
 
 from tdmer.codecs._base import Codec, Dial
 from tdmer.codecs._packed import Packed
-from tdmer.ops import _cp, _library
-from tdmer.ops._checks import MAX_RANK, check_rank, check_sweeps
-from tdmer.ops._layout import Decoder, ImageShape
+from tdmer.ops import (
+    MAX_RANK,
+    Decoder,
+    ImageShape,
+    check_rank,
+    check_sweeps,
+    code_bytes,
+    decode_cp,
+    encode_cp,
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class CP(Codec):
     """
 
     name: ClassVar[str] = "cp"
+    _usual_max_error: ClassVar[float] = 0.07  # the paper's τ, too strict for a coarse codec
 
     rank: int = 12
     sweeps: int | None = None
@@ -31,7 +39,7 @@ class CP(Codec):
             object.__setattr__(self, "sweeps", check_sweeps(self.sweeps))
 
     def _code_bytes(self, shape: ImageShape) -> int:
-        return _cp.code_bytes(shape, self.rank)
+        return code_bytes(shape, self.rank)
 
     def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
         return self._encode_and_measure(images)[0]
@@ -39,11 +47,11 @@ class CP(Codec):
     def _encode_and_measure(
         self, images: Tensor, boxes: Tensor | None = None
     ) -> tuple[Packed, Tensor]:
-        rows, errors = _cp.encode(images, self.rank, self.sweeps)
+        rows, errors = encode_cp(images, self.rank, self.sweeps)
         return Packed(rows), errors
 
     def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
-        return _library.reconstruct(codes.data, shape, index)
+        return decode_cp(codes.data, shape, index)
 
     def _dial(self, shape: ImageShape) -> Dial:
         return Dial("rank", 1, MAX_RANK)

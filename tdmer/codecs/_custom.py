@@ -12,8 +12,7 @@ from torch import Tensor
 from tdmer.codecs._base import Codec, Dial
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
-from tdmer.ops._checks import check_integer
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops import ImageShape, check_integer, image_shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from PIL import Image
 from tdmer.codecs._base import Dial
 from tdmer.codecs._jpeg_header import header, quantisation_tables, scan_of
 from tdmer.codecs._pillow import MODES, PillowCodec, write_file
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _HALF_CHROMA = b"\xff"  # ends a 4:2:0 code. No scan ends so, since a 0 follows each of its 0xFF
 _MARKER = re.compile(rb"\xff(?!\x00)")
@@ -31,6 +31,10 @@ class JPEG(PillowCodec):
     name: ClassVar[str] = "jpeg"
     _feature: ClassVar[str] = "jpg"
     _lowest_quality: ClassVar[int] = 1
+
+    @classmethod
+    def _candidates(cls) -> tuple["JPEG", ...]:
+        return tuple(map(cls, (10, 25, 50, 75, 90)))
 
     def _encode_picture(self, picture: Image.Image) -> bytes:
         if picture.mode == "L":

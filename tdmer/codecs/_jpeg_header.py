@@ -3,7 +3,7 @@
 import functools
 import struct
 
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 # fmt: off
 _LUMA_STEPS = (

@@ -14,8 +14,7 @@ from tdmer.codecs._base import Codec
 from tdmer.codecs._files import RESTORE
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
-from tdmer.ops._checks import check_number
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape, check_number
 
 MODES = {1: "L", 3: "RGB"}  # by the number of channels
 

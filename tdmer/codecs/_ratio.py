@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs._base import Codec
-from tdmer.ops._layout import image_shape
+from tdmer.ops import image_shape
 
 C = TypeVar("C", bound=Codec)
 

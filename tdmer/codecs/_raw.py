@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdmer.codecs._base import Codec
 from tdmer.codecs._packed import Packed
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Codecs by the name that files and settings use."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from inspect import isabstract
 from typing import Any, TypeVar
@@ -38,6 +38,18 @@ CODECS: dict[str, type[Codec]] = {
 BUILT_IN_CODECS = frozenset(CODECS)
 
 C = TypeVar("C", bound=type[CustomCodec])
+
+
+def make_codec(name: str, options: Mapping[str, Any]) -> Codec:
+    """The registered codec of this name. Raises ValueError for an option that it cannot take."""
+    own = [parameter.name for parameter in fields(CODECS[name])]
+    for option in options.keys() - own:
+        hint = f"; it takes {', '.join(own)}" if own else ""
+        raise ValueError(f"the {name} codec has no option {option!r}{hint}")
+    try:
+        return CODECS[name](**options)
+    except TypeError as error:
+        raise ValueError(str(error)) from error
 
 
 def register_codec(name: str) -> Callable[[C], C]:

@@ -10,9 +10,8 @@ from torch import Tensor
 from tdmer.codecs._base import Codec
 from tdmer.codecs._files import RESTORE, UPGRADE, check_names
 from tdmer.codecs._packed import Packed
-from tdmer.codecs._registry import CODECS
-from tdmer.ops._checks import check_image_shape, check_integer
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs._registry import CODECS, make_codec
+from tdmer.ops import ImageShape, check_image_shape, check_integer
 
 
 def describe_section(codec: Codec, count: int) -> dict[str, Any]:
@@ -38,7 +37,7 @@ def parse_section(section: Any) -> tuple[Codec, int]:
         raise ValueError(f"it needs version {version!r} of the {name} tables. {UPGRADE}")
     parameters = [field.name for field in dataclasses.fields(codec_type)]
     check_names(section["parameters"], parameters, f"{name} parameters")
-    return codec_type(**section["parameters"]), check_integer(section["count"], "count", 0)
+    return make_codec(name, section["parameters"]), check_integer(section["count"], "count", 0)
 
 
 def parse_image_shape(value: Any) -> ImageShape:

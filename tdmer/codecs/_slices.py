@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from tdmer.codecs._packed import Packed
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _VALUES = 1 << 22
 

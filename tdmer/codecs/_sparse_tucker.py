@@ -10,10 +10,7 @@ from torch import Tensor
 
 from tdmer.codecs._base import Codec, Dial
 from tdmer.codecs._packed import Packed
-from tdmer.ops._checks import check_number
-from tdmer.ops._layout import Decoder, ImageShape
-from tdmer.ops._sparse import codes as sparse
-from tdmer.ops._sparse.tables import VERSION
+from tdmer.ops import VERSION, Decoder, ImageShape, check_number, decode_sparse, encode_sparse
 
 # 65,536 over the step, at qualities 0, 10, ... 100. Stored streams depend on these.
 _INVERSE_STEPS = (683, 917, 1232, 1656, 2225, 2990, 4018, 5399, 7255, 9750, 13107)
@@ -50,10 +47,10 @@ class SparseTucker(Codec):
         return None
 
     def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
-        return Packed.of_sizes(*sparse.encode(images, self._inverse_step))
+        return Packed.of_sizes(*encode_sparse(images, self._inverse_step))
 
     def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
-        return sparse.decode(codes.data, *codes.spans(index), shape, self._inverse_step)
+        return decode_sparse(codes.data, *codes.spans(index), shape, self._inverse_step)
 
     def _verify(self, codes: Packed, shape: ImageShape) -> None:
         step = max(1, _VERIFIED_VALUES // math.prod(shape))

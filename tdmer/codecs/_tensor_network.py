@@ -14,8 +14,7 @@ from tdmer.codecs._base import Codec
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
 from tdmer.codecs._tensor_parts import LEVELS, PIXEL_AXES, WEIGHTS, ZERO_POINT, QuantizedParts
-from tdmer.ops._checks import check_rank
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.ops import ImageShape, check_rank, image_shape
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import numpy as np
 from tdmer.codecs._base import Dial
 from tdmer.codecs._tensor_network import TensorNetwork
 from tdmer.codecs._tensor_parts import QuantizedParts
-from tdmer.ops._checks import MAX_RANK
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import MAX_RANK, ImageShape
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from PIL import Image
 from tdmer.codecs._base import Dial
 from tdmer.codecs._pillow import PillowCodec, read_file, write_file
 from tdmer.codecs._varint import read_varint, write_varint
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _MAX_SIDE = 16383
 _FIRST_PARTITION_BITS = 19

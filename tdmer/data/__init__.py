@@ -1,1 +1,38 @@
-"""Data sets, class splits and the stream of training batches."""
+"""Data sets, class splits and the stream of training batches.
+
+The names below are for the other packages of tdmer. They may change in any release.
+"""
+
+from tdmer.data._adaptation import Adaptation
+from tdmer.data._cifar import CIFAR_10, CIFAR_100, DOWNLOAD_FOLDER
+from tdmer.data._class_folders import list_files
+from tdmer.data._dataset import (
+    LAYOUT_OPTIONS,
+    DataError,
+    DataOptions,
+    Dataset,
+    Found,
+    Split,
+    find_classes,
+    read_classes,
+    some,
+    unused_options,
+)
+from tdmer.data._decode import View, as_rgb, decode, typed_source, view_of
+from tdmer.data._encoded import GROUP, EncodedSplit
+from tdmer.data._files import (
+    LOOSE_IMAGES,
+    FileSources,
+    find_images,
+    is_clutter,
+    plain_name,
+    subfolders,
+)
+from tdmer.data._images import ResidentImages, Shard, TaskImages, must_stream, open_images
+from tdmer.data._policies import POLICIES
+from tdmer.data._pool import Pool
+from tdmer.data._protocols import protocol_for
+from tdmer.data._registry import DATASETS, check_images
+from tdmer.data._split_names import TEST_WORDS, by_preference, find_split
+from tdmer.data._splits import shuffled_classes, split_into_tasks
+from tdmer.data._validation import with_validation

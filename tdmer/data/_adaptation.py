@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tdmer.codecs import Codec
-from tdmer.codecs._packed import Packed
-from tdmer.memory._selection import BoxFinder
-from tdmer.ops._layout import image_shape
+from tdmer.codecs import Codec, Packed
+from tdmer.memory import BoxFinder
+from tdmer.ops import image_shape
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from tdmer import Augment
 from tdmer.data._dataset import DataError, DataOptions, Dataset, TensorSplit
 from tdmer.data._decode import View
 from tdmer.data._encoded import EncodedSplit
 from tdmer.data._parquet import ParquetSources, feature, read_labels, read_schema
+from tdmer.ops import Augment
 
 SIZE = 32
 IMAGE_SHAPE = (3, SIZE, SIZE)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tdmer import Augment
+from tdmer.ops import Augment
 
 SMALL_SIDE = 64  # up to this, images are treated like CIFAR's rather than like ImageNet's
 SHOWN = 5  # examples in a message

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from tdmer.data._dataset import DataError
-from tdmer.ops._augment import draw_resized_boxes
+from tdmer.ops import draw_resized_boxes
 
 MAX_PIXELS = 150_000_000
 MAX_METADATA_BYTES = 64 << 20  # of a PNG's text or colour profile, unpacked

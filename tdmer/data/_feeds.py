@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdmer import Augment, Codes, ReplayMemory
-from tdmer.codecs._packed import Packed
+from tdmer.codecs import Codes, Packed
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import LabelledImages
 from tdmer.data._images import Request, ResidentImages, StreamedImages, TaskImages
-from tdmer.ops import Draws
+from tdmer.memory import ReplayMemory
+from tdmer.ops import Augment, Draws
 
 MAX_STREAMED_COPIES = 2048
 _ENCODE_COUNT = 64

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer import ReplayMemory
 from tdmer.data._dataset import Dataset, LabelledImages, Split, find_classes, read_classes
 from tdmer.data._decode import Source
 from tdmer.data._encoded import GROUP, EncodedSplit
 from tdmer.data._workers import Job, in_workers, render
-from tdmer.memory._selection import BoxFinder, gather
-from tdmer.ops._layout import ImageShape, image_shape
+from tdmer.memory import BoxFinder, ReplayMemory, gather
+from tdmer.ops import ImageShape, image_shape
 
 MAX_RESIDENT_BYTES = 2 << 30
 MAX_GPU_SHARE = 0.25
@@ -53,11 +52,22 @@ class TaskImages(ABC):
     def read(self, positions: np.ndarray) -> Tensor:
         """The uint8 test views at these positions."""
 
+    @abstractmethod
+    def _subset(self, is_kept: Tensor) -> "TaskImages": ...
+
+    def without(self, positions: Tensor) -> "TaskImages":
+        return self._subset(~torch.isin(torch.arange(len(self)), positions))
+
     def add_to(
-        self, memory: ReplayMemory, features: Tensor | None, find_boxes: BoxFinder | None = None
+        self,
+        memory: ReplayMemory,
+        features: Tensor | None,
+        find_boxes: BoxFinder | None = None,
+        extras: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """Offer every image to `memory`, with a row of `features` each."""
-        memory._add_from(self.read, len(self), self.shape, self.labels, features, find_boxes)
+        """Offer every image to `memory`, with its row of `features` and of each extra."""
+        count = len(self)
+        memory._add_from(self.read, count, self.shape, self.labels, features, find_boxes, extras)
 
 
 class ResidentImages(TaskImages):
@@ -72,6 +82,9 @@ class ResidentImages(TaskImages):
 
     def read(self, positions: np.ndarray) -> Tensor:
         return gather(self.images, positions)
+
+    def _subset(self, is_kept: Tensor) -> TaskImages:
+        return ResidentImages(self.images[is_kept], self.labels[is_kept])
 
 
 class Request(NamedTuple):
@@ -115,6 +128,9 @@ class StreamedImages(TaskImages):
             for positions, seeds in requests
         )
         yield from in_workers(render, jobs, 0 if in_process else self._workers)
+
+    def _subset(self, is_kept: Tensor) -> TaskImages:
+        return StreamedImages(self._split, self._rows[is_kept], self.labels[is_kept], self._workers)
 
     @cached_property
     def _source(self) -> Callable[[int], Source]:

@@ -7,8 +7,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from tdmer import Augment
 from tdmer.data._dataset import DataError, DataOptions, Dataset, TensorSplit
+from tdmer.ops import Augment
 
 PHOTOS = {
     "astronaut": "astronaut.png",

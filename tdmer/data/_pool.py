@@ -1,30 +1,27 @@
 """The stream of batches: a task's images and the memory's exemplars, shuffled together."""
 
-from collections.abc import Iterator
+from collections import namedtuple
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdmer import Augment, ReplayMemory
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._policies import POLICIES, apply_policy
-from tdmer.ops._batch import prepare
-
-
-class Batch(NamedTuple):
-    images: Tensor  # float32 (N, C, H, W), normalised, channels-last
-    labels: Tensor
-    kinds: Tensor  # 0 new, 1 raw exemplar, 2 coded exemplar
+from tdmer.memory import ReplayMemory
+from tdmer.ops import Augment, Batch, prepare
 
 
 class Pool:
     """All that a stage trains on, addressed as exemplars, then new images, then decoded copies.
 
-    Images that `adaptation` has passed through its codec count as new images.
+    Images that `adaptation` has passed through its codec count as new images. `extras` has the
+    one row of each extra that new images get, and `left_out` names exemplars that are not drawn.
     """
 
     def __init__(
@@ -35,6 +32,8 @@ class Pool:
         *,
         adaptation: Adaptation | None = None,
         policy: str = "none",
+        extras: Mapping[str, Tensor] | None = None,
+        left_out: Tensor | None = None,
     ) -> None:
         if memory is None:  # an empty one gives every learner the same path to the batch op
             device = "cpu" if new is None else new.labels.device
@@ -42,12 +41,21 @@ class Pool:
         self._memory = memory
         self._augment = augment
         originals = 0 if new is None else len(new)
-        self._new_count = originals + (adaptation.copies if adaptation else 0)
+        positions = torch.arange(
+            len(memory) + originals + (adaptation.copies if adaptation else 0), device="cpu"
+        )
+        self._positions = (
+            positions if left_out is None else positions[~torch.isin(positions, left_out)]
+        )
+        self._extras = dict(extras or {})  # by position; the last row stands for all new images
+        if extras and len(memory):
+            stored = memory.get_extras(positions[: len(memory)])
+            self._extras = {name: torch.cat([stored[name], row]) for name, row in extras.items()}
         self._feed = open_feed(new, memory, augment, adaptation)
         self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
 
     def __len__(self) -> int:
-        return len(self._memory) + self._new_count
+        return len(self._positions)
 
     def epoch(
         self,
@@ -69,14 +77,20 @@ class Pool:
         drawn = -(-length // repeats)
         passes = -(-drawn // len(self))
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
-        order = order[:drawn, None].expand(-1, repeats).flatten()[:length]
+        order = self._positions[order[:drawn], None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
         policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)
         parts = (shard.of(i, min(i + batch_size, length)) for i in range(0, length, batch_size))
         slices = [slice(part.start, part.stop) for part in parts]
         steps = self._feed.steps(Epoch(order, draws, slices), generator)
         for step, places in zip(steps, slices, strict=True):
-            yield self._batch(step, policy_seeds[places])
+            yield self._with_extras(self._batch(step, policy_seeds[places]), step.positions)
+
+    def _with_extras(self, batch: Batch, positions: Tensor) -> Batch:
+        if not self._extras:
+            return batch
+        rows = positions.clamp(max=len(self._memory))
+        return _batch_type(*self._extras)(*batch, *(x[rows] for x in self._extras.values()))
 
     def _batch(self, step: Step, policy_seeds: Tensor) -> Batch:
         index, new, draws = step
@@ -88,3 +102,8 @@ class Pool:
         pixels = apply_policy(self._transforms, pixels, policy_seeds)
         normalise = Augment(mean=augment.mean, std=augment.std)
         return Batch(prepare(pixels, augment=normalise), labels, kinds)
+
+
+@cache
+def _batch_type(*extras: str) -> Any:
+    return namedtuple("Batch", [*Batch._fields, *extras])

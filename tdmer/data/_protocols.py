@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tdmer import Augment
 from tdmer.data._dataset import SMALL_SIDE, DataError, DataOptions, Dataset, Found
 from tdmer.data._decode import View, decode
 from tdmer.data._encoded import EncodedSplit, Sources
+from tdmer.ops import Augment
 
 MIN_SIZE, MAX_SIZE = 8, 1024
 PHOTO_SIZE = 224

@@ -1,1 +1,60 @@
-"""Settings and presets, the training loop, evaluation and results."""
+"""Settings and presets, the training loop, evaluation and results.
+
+The names below are for the other packages of tdmer. They may change in any release.
+"""
+
+from tdmer.experiment._errors import DivergenceError, SettingsError, require_known
+from tdmer.experiment._launch import launch
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._model import Model, load_model
+from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, user_path
+from tdmer.experiment._planning import (
+    MOST_DEFAULT_WORKERS,
+    Forecast,
+    Plan,
+    check_codec_settings,
+    count_images,
+    fill_codec_defaults,
+    find_class_order,
+    find_device,
+    forecast,
+    make_plan,
+    refuse_download,
+)
+from tdmer.experiment._processes import ProcessGroup, join_processes
+from tdmer.experiment._settings import (
+    AUTO,
+    CODEC_OPTIONS,
+    DECLARATIONS,
+    DEFAULT_IMAGES,
+    LEARNER_CHANGES,
+    PRESETS,
+    PUBLISHED,
+    Budget,
+    Role,
+    Settings,
+    Values,
+    load_plugins,
+    merge_sources,
+    names_with,
+    parse_options,
+    parse_size,
+    parse_toml,
+    plugins_of,
+    upgraded,
+    value_types,
+    with_options_parsed,
+    without_effect,
+)
+from tdmer.experiment._store import (
+    CLASSIFIERS,
+    FORMAT,
+    Position,
+    Results,
+    RunFolder,
+    TaskResult,
+    UnusableResults,
+    make_folder,
+    read_results_file,
+)
+from tdmer.experiment._training import Monitor, estimate_seconds

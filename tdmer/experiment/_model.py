@@ -13,19 +13,22 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from tdmer import Augment, ReplayMemory
-from tdmer.data._decode import as_rgb, decode, typed_source, view_of
+from tdmer.data import as_rgb, decode, typed_source, view_of
 from tdmer.experiment._errors import require_known
-from tdmer.experiment._evaluation import batch_size_for, fit_heads, infer
-from tdmer.experiment._finished import read_finished
-from tdmer.experiment._lineage import Lineage
-from tdmer.experiment._network import grow, load_weights, make_learner
-from tdmer.experiment._plan import find_device
+from tdmer.experiment._planning import (
+    Network,
+    find_device,
+    grow,
+    load_weights,
+    make_tasks,
+    spans_ending_at,
+)
 from tdmer.experiment._settings import Settings
-from tdmer.experiment._tasks import make_tasks, spans_ending_at
-from tdmer.models._classifier import Outputs
-from tdmer.ops._batch import prepare
-from tdmer.ops._checks import as_images
+from tdmer.experiment._store import Lineage, read_finished
+from tdmer.experiment._training import batch_size_for, fit_heads, infer
+from tdmer.memory import ReplayMemory
+from tdmer.models import Outputs
+from tdmer.ops import Augment, as_images, prepare
 
 Picture = str | os.PathLike[str] | Image.Image
 Pictures = Picture | Iterable[Picture] | Tensor | np.ndarray
@@ -148,7 +151,7 @@ def load_model(
     scored = checkpoint.finished[-1].accuracy
     require_known("classifier for this run:", classifier, scored)
     settings = replace(Settings(**checkpoint.config), pretrained=False)
-    learner = make_learner(settings, lineage, place)
+    learner = Network.of(settings).build(lineage, place)
     spans = spans_ending_at([task.classes for task in checkpoint.finished])
     for task in make_tasks(spans, checkpoint.inventory.class_sizes):
         grow(learner, task, settings.seed, place)

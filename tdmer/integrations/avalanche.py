@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdmer import Codec, ReplayMemory
-from tdmer.codecs._codes import DEFAULT_CODEC
+from tdmer.codecs import DEFAULT_CODEC, Codec
 from tdmer.integrations._image_forms import ImageForm, to_pixels
-from tdmer.ops._checks import check_integer
+from tdmer.memory import ReplayMemory
+from tdmer.ops import check_integer
 
 try:
     import dill  # type: ignore[import-untyped]

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from tdmer import CP, Codec, ReplayMemory
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs import CODECS, CP, Codec, make_codec
+from tdmer.memory import ReplayMemory
 
 __all__ = ["CompressedMemoryMixin"]
 
@@ -247,23 +247,22 @@ def _memory_options(defaults: Mapping[str, Any], args: Mapping[str, Any]) -> dic
         defaults = {name: value for name, value in defaults.items() if name in _MEMORY_OPTIONS}
     parameters = {**defaults, **given}
     options = {name: parameters.pop(name) for name in _MEMORY_OPTIONS if name in parameters}
-    codec = _make_codec(parameters.pop("codec", CP.name), parameters)
-    if not isinstance(codec, CP):  # the paper's limit would reject most codes of a coarse codec
-        options.setdefault("max_error", None)
+    codec = _checked_codec(parameters.pop("codec", CP.name), parameters)
+    options.setdefault("max_error", codec._usual_max_error)
     seed = args.get("seed")
     options |= {"codec": codec, "seed": seed if isinstance(seed, int) else 0}
     ReplayMemory(bytes_per_class=1, **options)  # checks them before any training
     return options
 
 
-def _make_codec(codec: Codec | str, parameters: Mapping[str, Any]) -> Codec:
+def _checked_codec(codec: Codec | str, parameters: Mapping[str, Any]) -> Codec:
     own: list[str] = []
     if not isinstance(codec, Codec):
         _require_known("codec", codec, list(CODECS))
         own = [field.name for field in fields(CODECS[codec])]
     for name in parameters:
         _require_known("tdmer option", name, ["codec", *own, *_MEMORY_OPTIONS])
-    return codec if isinstance(codec, Codec) else CODECS[codec](**parameters)
+    return codec if isinstance(codec, Codec) else make_codec(codec, parameters)
 
 
 def _require_known(kind: str, name: object, known: list[str]) -> None:

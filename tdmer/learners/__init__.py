@@ -1,12 +1,17 @@
-"""The learners, and all that a new one is written with. See docs/guides/extending.md."""
+"""The learners, and all that a new one is written with. See docs/guides/extending.md.
+
+Only the names in `__all__` are public. The others are for the other packages of tdmer.
+"""
 
 from tdmer.learners._acil import ACIL, DSAL
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import POOLS, Learner, Setup, Stage, Task, TaskImages, first_task_loss
+from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
+from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
 from tdmer.learners._finetune import Finetune
-from tdmer.learners._foster import FOSTER
+from tdmer.learners._foster import BOOSTING_BETA, COMPRESSION_BETA, COMPRESSION_SCHEDULE, FOSTER
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
 from tdmer.learners._losses import distillation
@@ -14,11 +19,14 @@ from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
 from tdmer.learners._memo import MEMO
 from tdmer.learners._optimizers import CosineAdamW
+from tdmer.learners._overrides import OPTIMIZERS, Overridden, uses_optimizer
 from tdmer.learners._podnet import PODNet
+from tdmer.learners._registry import LEARNERS, register_learner
 from tdmer.learners._replay import Replay
 from tdmer.learners._schedule import CosineSGD, Schedule, SteppedSGD
 from tdmer.learners._wa import WA
-from tdmer.models._classifier import Frozen, Outputs
+from tdmer.models import Frozen, Outputs
+from tdmer.ops import Batch
 
 __all__ = [
     "ACIL",
@@ -29,9 +37,11 @@ __all__ = [
     "MEMO",
     "WA",
     "Batch",
+    "BiC",
     "Brisk",
     "CosineAdamW",
     "CosineSGD",
+    "DERPlusPlus",
     "DyTox",
     "DyToxPlus",
     "DyToxPlusPlus",

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._analytic import IncrementalRidge, RandomExpansion
-from tdmer.models._classifier import Outputs
+from tdmer.models import IncrementalRidge, Outputs, RandomExpansion
+from tdmer.ops import Batch
 
 
 class ACIL(Learner):

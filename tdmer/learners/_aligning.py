@@ -2,7 +2,7 @@
 
 import torch
 
-from tdmer.models._classifier import GrowingLinear
+from tdmer.models import GrowingLinear
 
 
 @torch.no_grad()

@@ -4,18 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.learners._schedule import Schedule, SteppedSGD
-from tdmer.models._classifier import Classifier, Outputs
+from tdmer.models import Classifier, Outputs
+from tdmer.ops import Batch
 
 FIRST_TASK_SCHEDULE = SteppedSGD(epochs=200, milestones=(60, 120, 170), weight_decay=5e-4)
 
 # Makes one pass over the task's training images, unaugmented and normalised, with their labels.
 TaskImages = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+
+POOLS = ("mixed", "held-out", "memory")  # in the order in which their stages run
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Setup:
     make_backbone: Callable[..., nn.Module]
     image_shape: tuple[int, int, int]
     dataset: str = "cifar100"  # some papers tune their method to each
+    classes: int = 0  # of all the run's tasks; a run that goes on with --from may bring more
 
 
 @dataclass(frozen=True)
@@ -57,18 +61,6 @@ class Task:
         return range(self.old_classes, self.seen_classes)
 
 
-class Batch(Protocol):
-    @property
-    def images(self) -> Tensor: ...
-
-    @property
-    def labels(self) -> Tensor: ...
-
-    @property
-    def kinds(self) -> Tensor:
-        """0 for a new image, 1 for a raw exemplar, 2 for a coded one."""
-
-
 @dataclass(frozen=True)
 class Stage:
     """One spell of training with one optimiser.
@@ -78,8 +70,10 @@ class Stage:
     only those get gradients, and each of them must get one in every step. The loop puts `network`
     in train mode and the rest of the learner in eval mode.
 
-    The "mixed" pool is the task's images with the old classes' exemplars. The "memory" pool is
-    the exemplars alone, the new classes' included, so those stages run last.
+    The "mixed" pool is the task's images with the old classes' exemplars. If a stage sets
+    `held_out`, that many images of each class are moved from it to the "held-out" pool, whose
+    stages run next. The "memory" pool is the exemplars alone, the new classes' included, so its
+    stages run last.
     """
 
     name: str
@@ -87,10 +81,16 @@ class Stage:
     parameters: Callable[[], Iterable[nn.Parameter]]
     loss: Callable[[Any, Any], Tensor]  # the outputs, and the batch or what `mix` made of it
     schedule: Schedule
-    pool: Literal["mixed", "memory"] = "mixed"
-    mix: Callable[[Batch], Batch] | None = None  # may draw from torch's global generators
+    pool: Literal["mixed", "held-out", "memory"] = "mixed"
+    mix: Callable[[Batch], Any] | None = None  # may draw from torch's global generators
     repeats: int = 1  # each drawn image appears this often in a row, with its own augmentation
     rate_changes: int = 1  # in each epoch; above 1, the schedule is asked about fractions of one
+    held_out: int = 0  # images of each class, but never more than half of them
+
+    def learning_rate(self, epoch: int, part: int) -> float:
+        """The rate after `part` of the epoch's `rate_changes`."""
+        place: Any = epoch + part / self.rate_changes if part else epoch
+        return self.schedule.learning_rate(place)
 
 
 def first_task_loss(outputs: Outputs, batch: Batch) -> Tensor:
@@ -100,13 +100,13 @@ def first_task_loss(outputs: Outputs, batch: Batch) -> Tensor:
 class Learner(nn.Module, ABC):
     """A model and the way it learns. By default each task is one stage over all parameters.
 
-    A task goes through `grow`, `prepare`, the stages on the mixed pool, `finish`, the choice of
-    exemplars, and the stages on the memory pool. Images that only add to old classes pass through
-    the last task's stages again, without `grow` and `prepare`.
+    A task goes through `grow`, `prepare`, the stages on the mixed and the held-out pool,
+    `calibrate`, `finish`, the choice of exemplars, and the stages on the memory pool. Images that
+    only add to old classes pass through the last task's stages again, without `grow` and `prepare`.
 
     All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks
     0 to t on a fresh learner therefore gives one that can load any state dict of task t. A
-    keyword-only argument of the constructor comes from the setting of the same name.
+    keyword-only argument of the constructor is an option, which `--option NAME=VALUE` sets.
     """
 
     uses_memory: ClassVar[bool]
@@ -159,5 +159,16 @@ class Learner(nn.Module, ABC):
     def loss(self, task: Task, outputs: Any, batch: Batch) -> Tensor:
         """Each image's loss, from the second task on."""
 
+    def calibrate(self, task: Task, images: TaskImages) -> None:
+        """Called like `finish`, just before it, with the images that the stages held out."""
+
+    def exemplar_extras(self, outputs: Outputs) -> dict[str, Tensor]:
+        """Tensors to store with the images that gave `outputs`, with one row for each image.
+
+        Their shapes must be the same in every task, and their bytes count against the budget. Each
+        comes back as a field of the batch, under its name, with zeros for the new images.
+        """
+        return {}
+
     def finish(self, task: Task, images: TaskImages) -> None:
-        """Called in eval mode, without gradients, after the stages on the mixed pool."""
+        """Called in eval mode, without gradients, before the exemplars are chosen."""

@@ -1,16 +1,15 @@
 """Brisk replay: tdmer's own learner, for a compressed memory that holds most of the data."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task
+from tdmer.learners._base import Learner, Setup, Stage, Task
 from tdmer.learners._muon import LinearMuon
-from tdmer.models._cifar_resnet import Block
-from tdmer.models._classifier import Outputs
+from tdmer.models import Block, Outputs
+from tdmer.ops import Batch
 
 FIRST_EPOCHS, LATER_EPOCHS = 40, 10
 SMALL_SIDE = 0.75  # of the image's
@@ -75,6 +74,6 @@ class Brisk(Learner):
         return F.cross_entropy(logits, batch.labels, reduction="none", label_smoothing=smoothing)
 
 
-def _shrink(batch: Any) -> Batch:
+def _shrink(batch: Batch) -> Batch:
     size = [max(1, round(SMALL_SIDE * side)) for side in batch.images.shape[2:]]
     return batch._replace(images=F.interpolate(batch.images, size, mode="bilinear"))

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdmer.learners._aligning import align_weights
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._losses import auxiliary_entropy
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Outputs
-from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
+from tdmer.models import ExpandedOutputs, ExpandingClassifier, Outputs
+from tdmer.ops import Batch
 
 
 class DER(Learner):

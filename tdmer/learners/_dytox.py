@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task
+from tdmer.learners._base import Learner, Setup, Stage, Task
 from tdmer.learners._mixup import mixup, soft_targets
 from tdmer.learners._optimizers import CosineAdamW
-from tdmer.models._classifier import Frozen, Outputs
-from tdmer.models._token_transformer import TokenOutputs, TokenTransformer
+from tdmer.models import Frozen, Outputs, TokenOutputs, TokenTransformer
+from tdmer.ops import Batch
 
 RATE_PER_IMAGE = 5e-4 / 512  # the default peak rate is this times the total batch size
 WEIGHT_DECAY = 1e-6
@@ -85,7 +85,7 @@ class DyTox(Learner):
     def stages(self, task: Task) -> list[Stage]:
         peak = self.peak_rate
         schedule = CosineAdamW(500, peak, min(1e-5, peak), WEIGHT_DECAY, warmup_epochs=5)
-        mix: Callable[[Batch], Batch] | None = None
+        mix: Callable[[Batch], Any] | None = None
         if self.mixup_concentration:
             mix = partial(mixup, concentration=self.mixup_concentration)
         train = Stage(

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._base import Learner, Task
 from tdmer.learners._losses import new_class_entropy
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Outputs
+from tdmer.models import Outputs
+from tdmer.ops import Batch
 
 
 class Finetune(Learner):

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._losses import distillation
 from tdmer.learners._schedule import CosineSGD
-from tdmer.models._classifier import Frozen, Outputs
-from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
+from tdmer.models import ExpandedOutputs, ExpandingClassifier, Frozen, Outputs
+from tdmer.ops import Batch
 
 BOOSTING_BETA = 0.96
 COMPRESSION_BETA = 0.97

@@ -3,10 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._base import Learner, Task
 from tdmer.learners._losses import distillation
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Frozen, Outputs
+from tdmer.models import Frozen, Outputs
+from tdmer.ops import Batch
 
 
 class ICaRL(Learner):

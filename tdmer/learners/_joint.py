@@ -3,8 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import FIRST_TASK_SCHEDULE, Batch, Learner, Task
-from tdmer.models._classifier import Outputs
+from tdmer.learners._base import FIRST_TASK_SCHEDULE, Learner, Task
+from tdmer.models import Outputs
+from tdmer.ops import Batch
 
 
 class Joint(Learner):

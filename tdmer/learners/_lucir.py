@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._imprinting import class_features
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Frozen, Outputs
-from tdmer.models._cosine import CosineClassifier, CosineOutputs
+from tdmer.models import CosineClassifier, CosineOutputs, Frozen, Outputs
+from tdmer.ops import Batch
 
 MARGIN = 0.5
 HARD_NEGATIVES = 2

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._base import Learner, Task
 from tdmer.learners._losses import distillation, new_class_entropy
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Frozen, Outputs
+from tdmer.models import Frozen, Outputs
+from tdmer.ops import Batch
 
 DISTILLATION_WEIGHT = 3.0
 

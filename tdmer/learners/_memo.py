@@ -4,8 +4,7 @@ from torch import nn
 
 from tdmer.learners._base import Setup
 from tdmer.learners._der import DER
-from tdmer.models._expanding import ExpandingClassifier
-from tdmer.models._staged import StagedBackbone
+from tdmer.models import ExpandingClassifier, StagedBackbone
 
 
 class MEMO(DER):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import Batch
+from tdmer.ops import Batch
 
 
 class MixedBatch(NamedTuple):
@@ -25,7 +25,7 @@ def mixup(batch: Batch, concentration: float) -> MixedBatch:
     return MixedBatch(images, batch.labels, batch.kinds, share)
 
 
-def soft_targets(batch: Batch, classes: int, dtype: torch.dtype) -> Tensor:
+def soft_targets(batch: Batch | MixedBatch, classes: int, dtype: torch.dtype) -> Tensor:
     """How much of each image belongs to each class."""
     onehot = F.one_hot(batch.labels, classes).to(dtype)
     if isinstance(batch, MixedBatch):

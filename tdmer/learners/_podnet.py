@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmer.learners._base import Batch, Learner, Setup, Stage, Task, TaskImages
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._imprinting import class_features, k_means
 from tdmer.learners._optimizers import Clipped
 from tdmer.learners._schedule import CosineSGD, SteppedSGD
-from tdmer.models._classifier import Frozen, Outputs
-from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
-from tdmer.models._staged import StagedBackbone
+from tdmer.models import FixedBackbone, Frozen, MapOutputs, Outputs, ProxyClassifier, StagedBackbone
+from tdmer.ops import Batch
 
 PROXIES = 10
 GRADIENT_LIMIT = 5.0

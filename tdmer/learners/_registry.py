@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Learner
+from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
+from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
 from tdmer.learners._finetune import Finetune
@@ -40,7 +42,8 @@ LEARNERS: dict[str, type[Learner]] = {
     "joint": Joint,
 }
 RESERVED_NAMES = frozenset(LEARNERS)
-LEARNERS["brisk"] = Brisk  # a plugin may have had this name first, and so may replace it
+# A plugin may have had one of the newer names first, and so may replace its learner.
+LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus}
 
 L = TypeVar("L", bound=type[Learner])
 

@@ -3,9 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from tdmer.learners._base import Batch, Learner, Task
+from tdmer.learners._base import Learner, Task
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models._classifier import Outputs
+from tdmer.models import Outputs
+from tdmer.ops import Batch
 
 
 class Replay(Learner):

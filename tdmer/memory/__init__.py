@@ -1,6 +1,13 @@
-"""The replay memory: a byte budget, herded raw exemplars and coded ones."""
+"""The replay memory: a byte budget, herded raw exemplars and coded ones.
 
+Only the names in `__all__` are public. The others are for the other packages of tdmer.
+"""
+
+from tdmer.memory._arena import BudgetError
+from tdmer.memory._herding import herd
 from tdmer.memory._load import load
+from tdmer.memory._quota import plan_quota, saves_bytes
 from tdmer.memory._replay import ReplayMemory
+from tdmer.memory._selection import BoxFinder, gather
 
 __all__ = ["ReplayMemory", "load"]

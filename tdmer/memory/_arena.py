@@ -10,13 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._base import Codec
-from tdmer.codecs._packed import OFFSET_BYTES, Packed, gather_spans
+from tdmer.codecs import OFFSET_BYTES, Codec, Packed, gather_spans
 from tdmer.memory._content import ClassContent
 from tdmer.memory._extras import NO_EXTRAS, Schema
 from tdmer.memory._quota import Quota
-from tdmer.ops._layout import Decoder, ImageShape, Store, code_spans
-from tdmer.ops._native_backend import is_native_shape
+from tdmer.ops import Decoder, ImageShape, Store, code_spans, is_native_shape
 
 # Columns of the class table. Files store all but the last as they are.
 COLUMNS = ("label", "raw", "coded", "seen", "tested", "passed", "unordered")

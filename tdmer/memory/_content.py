@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._packed import Packed
+from tdmer.codecs import Packed
 
 
 class ClassContent(NamedTuple):

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from tdmer.memory._arena import Arena
 from tdmer.memory._decoding import batch_from
-from tdmer.ops._checks import as_integers, check_positions
+from tdmer.ops import as_integers, check_positions
 
 Transform = Callable[[Tensor], Any]
 

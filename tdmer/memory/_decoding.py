@@ -6,10 +6,16 @@ import torch
 from torch import Tensor
 
 from tdmer.memory._arena import Arena
-from tdmer.ops import Augment, Draws
-from tdmer.ops._batch import batch, output_type, prepare
-from tdmer.ops._checks import as_integers
-from tdmer.ops._layout import KIND_CODED, ImageShape
+from tdmer.ops import (
+    KIND_CODED,
+    Augment,
+    Draws,
+    ImageShape,
+    as_integers,
+    batch,
+    output_type,
+    prepare,
+)
 
 
 def batch_from(

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._files import RESTORE, UPGRADE, check_names
-from tdmer.ops._checks import check_integer
+from tdmer.codecs import RESTORE, UPGRADE, check_names
+from tdmer.ops import check_integer
 
 _MAX_DESCRIPTION = 2048  # characters of JSON, so that a file's header stays under 4 KiB
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tdmer.memory._arena import Arena
 from tdmer.memory._extras import Schema
-from tdmer.ops._checks import as_integers, check_integer, check_number
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape, as_integers, check_integer, check_number
 
 _INT64_MAX = 2**63 - 1
 

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import torch
 
-from tdmer.codecs import Codes
-from tdmer.codecs._files import PathLike, open_record, wrong_kind
+from tdmer.codecs import Codes, PathLike, open_record, wrong_kind
 from tdmer.memory._replay import ReplayMemory
-from tdmer.ops._checks import as_device
+from tdmer.ops import as_device
 
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> Codes | ReplayMemory:

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-from tdmer.codecs._base import Codec
-from tdmer.codecs._packed import OFFSET_BYTES
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs import OFFSET_BYTES, Codec
+from tdmer.ops import ImageShape
 
 MAX_VARYING_BYTES = 2**31 - 1  # of one class's codes, since their offsets have four bytes
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._packed import Packed
+from tdmer.codecs import Packed
 from tdmer.memory._arena import LABEL, RAW, UNORDERED, Arena
 from tdmer.memory._content import ClassContent
 from tdmer.memory._quota import Quota

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tdmer.codecs import Raw
-from tdmer.codecs._base import Codec
-from tdmer.codecs._files import FORMAT, RESTORE, UPGRADE, Record, check_names
-from tdmer.codecs._packed import Packed
-from tdmer.codecs._sections import (
+from tdmer.codecs import (
+    FORMAT,
+    RESTORE,
+    UPGRADE,
+    Codec,
+    Packed,
+    Raw,
+    Record,
+    check_names,
     describe_section,
     parse_codes,
     parse_image_shape,
@@ -23,7 +27,7 @@ from tdmer.memory._arena import CODED, RAW, UNORDERED, Arena
 from tdmer.memory._content import ClassContent
 from tdmer.memory._extras import NO_EXTRAS, Schema, parse_schema
 from tdmer.memory._quota import Quota
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 
 class Exemplars(NamedTuple):

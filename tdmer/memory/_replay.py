@@ -11,9 +11,15 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from tdmer.codecs._base import Codec, check_codec
-from tdmer.codecs._codes import DEFAULT_CODEC
-from tdmer.codecs._files import PathLike, Record, check_names, write_record
+from tdmer.codecs import (
+    DEFAULT_CODEC,
+    Codec,
+    PathLike,
+    Record,
+    check_codec,
+    check_names,
+    write_record,
+)
 from tdmer.memory._arena import CODED, LABEL, RAW, Arena
 from tdmer.memory._dataset import ExemplarDataset, Transform
 from tdmer.memory._decoding import batch_from
@@ -46,16 +52,18 @@ from tdmer.memory._warnings import (
     warn_of_emptying_resize,
     warn_of_shortage,
 )
-from tdmer.ops import Augment, Draws
-from tdmer.ops._checks import (
+from tdmer.ops import (
+    Augment,
+    Draws,
+    ImageShape,
     as_device,
     as_images,
     as_integers,
     check_integer,
     check_number,
     check_positions,
+    image_shape,
 )
-from tdmer.ops._layout import ImageShape, image_shape
 
 _SETTINGS = ("budget_bytes", "bytes_per_class", "raw_fraction", "max_error", "seed")
 

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from tdmer.ops import Augment, Draws
-from tdmer.ops._checks import check_integer
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import Augment, Draws, ImageShape, check_integer
 
 
 def generator_at(seed: int, counter: int) -> torch.Generator:

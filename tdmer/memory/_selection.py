@@ -13,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs import Codec
-from tdmer.codecs._packed import Packed
+from tdmer.codecs import Codec, Packed
 from tdmer.memory._content import ClassContent
 from tdmer.memory._herding import herd, herding_order
 from tdmer.memory._quota import Quota
 from tdmer.memory._warnings import Shortage
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._packed import OFFSET_BYTES
+from tdmer.codecs import OFFSET_BYTES
 from tdmer.memory._arena import (
     CODE_EXTRAS,
     CODED,

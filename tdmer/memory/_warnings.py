@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tdmer.codecs._base import Codec
+from tdmer.codecs import Codec
 from tdmer.memory._content import ClassContent
 from tdmer.memory._quota import Quota, saves_bytes
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 _CALLER_OF_ADD = 5  # from `ReplayMemory._warn`
 

@@ -1,1 +1,15 @@
-"""Backbones and heads."""
+"""Backbones and heads.
+
+The names below are for the other packages of tdmer. They may change in any release.
+"""
+
+from tdmer.models._activation_boxes import activation_boxes, has_activation_maps
+from tdmer.models._analytic import IncrementalRidge, RandomExpansion
+from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
+from tdmer.models._classifier import Classifier, Frozen, GrowingLinear, Outputs, frozen_parts_folded
+from tdmer.models._cosine import CosineClassifier, CosineOutputs
+from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
+from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
+from tdmer.models._registry import TIMM_PREFIX, find_backbone, is_cifar_resnet
+from tdmer.models._staged import StagedBackbone, Stem
+from tdmer.models._token_transformer import TokenOutputs, TokenTransformer

@@ -1,14 +1,41 @@
-"""Batched CP-ALS, quantisation, reconstruction and training batches, on any device."""
+"""Batched CP-ALS, quantisation, reconstruction and training batches, on any device.
 
-from tdmer.ops._augment import Augment, Draws
+Only the names in `__all__` are public. The others are for the other packages of tdmer.
+"""
+
+from tdmer.ops._augment import Augment, Draws, draw_resized_boxes
+from tdmer.ops._backends import CPU_LEVELS, backend_name, backend_report
+from tdmer.ops._batch import batch, output_type, prepare
+from tdmer.ops._checks import (
+    MAX_RANK,
+    MAX_SIDE,
+    as_device,
+    as_images,
+    as_integers,
+    check_image_shape,
+    check_integer,
+    check_number,
+    check_positions,
+    check_rank,
+    check_sweeps,
+)
+from tdmer.ops._convolution import CHANNELS, WINOGRAD_OPS, convolve, suits_winograd
+from tdmer.ops._cp import decode_cp, encode_cp
 from tdmer.ops._factors import CPFactors, QuantizedFactors, cp_als, quantize, reconstruct
+from tdmer.ops._layout import (
+    KIND_CODED,
+    KIND_RAW,
+    Batch,
+    Decoder,
+    ImageShape,
+    Store,
+    code_bytes,
+    code_spans,
+    image_shape,
+)
+from tdmer.ops._native_backend import is_native_shape
+from tdmer.ops._residual_chain import Unit, infer_chain, train_chain
+from tdmer.ops._sparse.codes import decode_sparse, encode_sparse
+from tdmer.ops._sparse.tables import VERSION
 
-__all__ = [
-    "Augment",
-    "CPFactors",
-    "Draws",
-    "QuantizedFactors",
-    "cp_als",
-    "quantize",
-    "reconstruct",
-]
+__all__ = ["Augment", "CPFactors", "Draws", "QuantizedFactors", "cp_als", "quantize", "reconstruct"]

@@ -14,7 +14,7 @@ from tdmer.ops._library import _register
 CHANNELS = (16, 32, 64, 128)  # with more, the transformed weights outgrow the cache
 
 
-def takes(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def suits_winograd(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         _are_maps(maps)
         and _is_float32(weight, (maps.shape[1], maps.shape[1], 3, 3))
@@ -67,7 +67,7 @@ def _are_maps(maps: Tensor) -> bool:
 
 
 def _allocate_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not takes(maps, weight, bias):
+    if not suits_winograd(maps, weight, bias):
         raise ValueError(
             f"Expected float32 maps and 3×3 weights on the CPU, of {CHANNELS} channels."
         )
@@ -133,3 +133,6 @@ def channels_last(maps: Tensor) -> Tensor:
 @functools.cache
 def _kernels(level: str) -> Any:
     return _native_module().convolution_kernels(level)  # type: ignore[union-attr]
+
+
+WINOGRAD_OPS = torch.ops.tdmer._convolve, torch.ops.tdmer._correlate

@@ -9,10 +9,8 @@ from tdmer.ops._checks import as_images, as_integers, check_positions, check_ran
 from tdmer.ops._layout import ImageShape, code_bytes
 from tdmer.ops._recipe import DEFAULT_SWEEPS
 
-__all__ = ["code_bytes", "decode", "encode", "sweeps_or_default"]
 
-
-def encode(images: Any, rank: int, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
+def encode_cp(images: Any, rank: int, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
     """uint8 (N, code bytes) codes, and each image's relative error after decoding."""
     return _library.encode(as_images(images), check_rank(rank), sweeps_or_default(sweeps))
 
@@ -28,6 +26,11 @@ def decode(codes: Tensor, shape: ImageShape, rank: int, index: Any = None) -> Te
         index = as_integers(index, "index")
         check_positions(index, len(codes))
         index = index.to(codes.device)
+    return decode_cp(codes, shape, index)
+
+
+def decode_cp(codes: Tensor, shape: ImageShape, index: Tensor | None) -> Tensor:
+    """`decode` for positions that have been checked."""
     return _library.reconstruct(codes, shape, index)
 
 

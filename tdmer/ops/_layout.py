@@ -74,9 +74,15 @@ class BatchInputs(NamedTuple):
 
 
 class Batch(NamedTuple):
-    images: Tensor  # (N, C, height, width), channels last
+    """Images with their labels and kinds, as the batch op makes them.
+
+    A learner gets the images augmented, normalised and in float32. Each extra that the learner
+    stores is one more field.
+    """
+
+    images: Tensor  # (N, C, H, W), channels-last
     labels: Tensor  # int64 (N,)
-    kinds: Tensor  # int8 (N,)
+    kinds: Tensor  # int8 (N,): 0 for a new image, 1 for a raw exemplar, 2 for a coded one
 
 
 class Spans(NamedTuple):

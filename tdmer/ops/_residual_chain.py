@@ -23,7 +23,9 @@ class Unit(NamedTuple):
     variance: Tensor | None
 
 
-def infer(maps: Tensor, shortcut: Tensor | None, units: Sequence[Unit], epsilon: float) -> Tensor:
+def infer_chain(
+    maps: Tensor, shortcut: Tensor | None, units: Sequence[Unit], epsilon: float
+) -> Tensor:
     """With the running statistics, and without gradients."""
     maps, shortcut = channels_last(maps), _dense(shortcut)
     convolved, kept = ([torch.empty_like(maps) for _ in range(2)] for _ in range(2))
@@ -36,7 +38,7 @@ def infer(maps: Tensor, shortcut: Tensor | None, units: Sequence[Unit], epsilon:
     return kept[(len(units) - 1) // 2 % 2]
 
 
-def train(
+def train_chain(
     maps: Tensor, shortcut: Tensor | None, units: Sequence[Unit], momentum: float, epsilon: float
 ) -> Tensor:
     """With the batch's statistics, toward which the running ones move."""
@@ -52,7 +54,7 @@ def twin(
     epsilon: float,
     momentum: float | None = None,
 ) -> Tensor:
-    """`train` if there is a momentum, and otherwise `infer`."""
+    """`train_chain` if there is a momentum, and otherwise `infer_chain`."""
     for i, (weight, scale, shift, mean, variance) in enumerate(units):
         if weight is not None:
             maps = F.conv2d(maps, weight, padding=1)

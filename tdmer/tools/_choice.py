@@ -5,10 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tdmer.codecs._base import Codec
-from tdmer.codecs._codes import compress
-from tdmer.codecs._ratio import at_ratio, sample_positions
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs import CODECS, Codec, at_ratio, compress, make_codec, sample_positions
 from tdmer.tools._errors import ToolError
 from tdmer.tools._image_set import ImageSet
 
@@ -16,15 +13,20 @@ CODEC_REFUSALS = (ValueError, ImportError)  # for a shape that it cannot take, o
 _FLAGS = ("quality", "rank", "side")
 
 
-def make_codec(name: str, parameters: Mapping[str, float], ratio: float | None = None) -> Codec:
-    """The codec with the parameters that were typed. A ratio is only checked."""
+def codec_from_flags(
+    name: str,
+    parameters: Mapping[str, float],
+    ratio: float | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Codec:
+    """The codec with the flags and options that were typed. A ratio is only checked."""
     own = [field.name for field in dataclasses.fields(CODECS[name]) if field.name in _FLAGS]
     for flag in parameters:
         if flag not in own:
             hint = "".join(f"; it takes --{other}" for other in own)
             raise ToolError(f"the {name} codec has no --{flag}{hint}")
     if ratio is not None:
-        if not own:
+        if not own and not hasattr(CODECS[name], "dial"):
             raise ToolError(f"the {name} codec has no setting for --ratio to choose")
         if parameters:
             raise ToolError(f"--ratio chooses --{next(iter(parameters))}; give only one of them")
@@ -32,8 +34,8 @@ def make_codec(name: str, parameters: Mapping[str, float], ratio: float | None =
             raise ToolError(f"--ratio must be a positive number, not {ratio:g}")
     values = {flag: int(x) if float(x).is_integer() else x for flag, x in parameters.items()}
     try:
-        return CODECS[name](**values)
-    except (ValueError, TypeError) as error:
+        return make_codec(name, {**(options or {}), **values})
+    except ValueError as error:
         raise ToolError(str(error)) from error
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tdmer.codecs._registry import CODECS
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs import CODECS
+from tdmer.ops import ImageShape
 from tdmer.tools._choice import CODEC_REFUSALS
 from tdmer.tools._curves import Point, trace
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tdmer.codecs import Codec, Codes
-from tdmer.codecs._packed import Packed
+from tdmer.codecs import Codec, Codes, Packed
 from tdmer.tools._image_set import ImageSet
 from tdmer.tools._quality import mean_psnr, squared_errors
 

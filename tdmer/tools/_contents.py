@@ -10,8 +10,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from tdmer.codecs import Codes
-from tdmer.codecs._files import METADATA_KEY, Record, open_record, wrong_kind
+from tdmer.codecs import METADATA_KEY, Codes, Record, open_record, wrong_kind
 from tdmer.memory import ReplayMemory
 from tdmer.tools._errors import ToolError
 

@@ -5,7 +5,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs import CODECS
 from tdmer.tools._curves import COMMON_PSNRS, USEFUL_PSNRS, Point, nearest_point
 from tdmer.tools._output import printable, save_figure
 

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tdmer.codecs import Codec, Codes
-from tdmer.codecs._packed import Packed
-from tdmer.ops._layout import image_shape
+from tdmer.codecs import Codec, Codes, Packed
+from tdmer.ops import image_shape
 from tdmer.tools._quality import mean_psnr, squared_errors
 
 COMMON_PSNRS = (30.0, 35.0, 40.0)

@@ -11,15 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tdmer.codecs._catalog import Catalog, make_catalog
-from tdmer.data._class_folders import list_files
-from tdmer.data._dataset import DataError, DataOptions, Dataset, Found, Split, unused_options
-from tdmer.data._encoded import GROUP, EncodedSplit
-from tdmer.data._files import LOOSE_IMAGES, FileSources, find_images, plain_name, subfolders
-from tdmer.data._protocols import protocol_for
-from tdmer.data._registry import DATASETS
-from tdmer.data._split_names import TEST_WORDS, by_preference, find_split
-from tdmer.ops._layout import ImageShape
+from tdmer.codecs import Catalog, make_catalog
+from tdmer.data import (
+    DATASETS,
+    GROUP,
+    LOOSE_IMAGES,
+    TEST_WORDS,
+    DataError,
+    DataOptions,
+    Dataset,
+    EncodedSplit,
+    FileSources,
+    Found,
+    Split,
+    by_preference,
+    find_images,
+    find_split,
+    list_files,
+    plain_name,
+    protocol_for,
+    subfolders,
+    unused_options,
+)
+from tdmer.ops import ImageShape
 from tdmer.tools._errors import ToolError
 from tdmer.tools._layouts import UNLABELLED, recognise
 from tdmer.tools._output import printable

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from tdmer.data._cifar import CIFAR_10, CIFAR_100
-from tdmer.data._files import find_images, is_clutter, subfolders
-from tdmer.data._registry import DATASETS
+from tdmer.data import CIFAR_10, CIFAR_100, DATASETS, find_images, is_clutter, subfolders
 from tdmer.tools._errors import ToolError
 
 UNLABELLED = "images"  # one image, or those at any depth of a folder

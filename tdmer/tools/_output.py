@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tdmer.codecs._files import write_atomically
+from tdmer.codecs import write_atomically
 from tdmer.tools._errors import ToolError
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tdmer.ops._layout import ImageShape
+from tdmer.ops import ImageShape
 
 
 def squared_errors(images: Tensor, decoded: Tensor) -> Tensor:

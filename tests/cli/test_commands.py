@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from tdmer import __version__
-from tdmer.cli._run import _RENAMED
-from tdmer.experiment._presets import PRESETS
-from tdmer.experiment._settings import Settings
+from tdmer.experiment._settings._presets import PRESETS
+from tdmer.experiment._settings._request import Settings
+from tdmer.experiment._settings._schema import DECLARATIONS
 from tdmer.ops._backends import backend_name, backend_report
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -138,7 +138,7 @@ def test_ctrl_c_writes_no_results(cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tdmer.experiment._loop.StageTrainer.step", interrupt)
+    monkeypatch.setattr("tdmer.experiment._training._loop.StageTrainer.step", interrupt)
     assert cli(f"run {SHORT} --out stopped")[0] == 130
     assert list(Path("stopped").glob("[!.]*")) == []
 
@@ -151,11 +151,11 @@ def test_help_prints_in_an_ascii_locale(cli, monkeypatch):
 
 
 def test_the_manual_lists_every_setting_and_preset():
-    manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
     flags = [
-        _RENAMED.get(setting.name, [f"--{setting.name.replace('_', '-')}"])[0]
-        for setting in fields(Settings)
-        if setting.metadata["group"]
+        declared.flag[0] if declared.flag else f"--{name.replace('_', '-')}"
+        for name, declared in DECLARATIONS.items()
+        if declared.panel
     ]
     assert [name for name in (*flags, *PRESETS) if f"`{name}`" not in manual] == []
 

@@ -42,7 +42,7 @@ def images_of(case: Case) -> Tensor:
 @functools.cache
 def codes_of(case: Case) -> Spans:
     with use_backend(oracle()):
-        data, sizes = codes.encode(images_of(case), case.inverse_step)
+        data, sizes = codes.encode_sparse(images_of(case), case.inverse_step)
     return Spans(data, sizes.cumsum(0) - sizes, sizes.cumsum(0))
 
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tdmer.experiment._activation_boxes import activation_boxes, has_activation_maps
 from tdmer.learners._base import Setup, Task
 from tdmer.learners._registry import LEARNERS
+from tdmer.models._activation_boxes import activation_boxes, has_activation_maps
 from tdmer.models._classifier import Classifier
 from tdmer.models._registry import find_backbone
 from tdmer.models._staged import StagedBackbone

@@ -3,9 +3,9 @@
 import pytest
 
 import tdmer
-from tdmer.experiment._auto import QUALITY, choose_automatically
-from tdmer.experiment._plan import make_plan
-from tdmer.experiment._settings import Settings
+from tdmer.experiment._planning._auto import QUALITY, choose_automatically
+from tdmer.experiment._planning._planner import make_plan
+from tdmer.experiment._settings._request import Settings
 from tests.photos import photo_crops
 
 AUTO = {"codec": "auto", "rank": None, "max_error": None}
@@ -36,12 +36,14 @@ def test_typed_settings_stand():
 
 
 def test_a_learner_without_a_memory_needs_a_codec_only_for_decoded_images(plan):
-    assert plan(learner="joint", **AUTO).codec == tdmer.Raw()
-    assert plan(learner="joint", decoded_share=1, **AUTO).codec == tdmer.SparseTucker(QUALITY)
+    assert plan(learner="joint", **AUTO).compression.codec == tdmer.Raw()
+    assert plan(learner="joint", decoded_share=1, **AUTO).compression.codec == tdmer.SparseTucker(
+        QUALITY
+    )
 
 
 def test_the_recorded_settings_are_ordinary_and_give_the_same_plan(plan):
     planned = plan(**AUTO)
-    again = make_plan(planned.settings)
-    assert planned.settings.config()["codec"] == "sparse-tucker"
-    assert (again.settings, again.codec) == (planned.settings, planned.codec)
+    again = make_plan(Settings(**planned.config))
+    assert planned.config["codec"] == "sparse-tucker"
+    assert (again.config, again.compression) == (planned.config, planned.compression)

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from tdmer.data._dataset import DataError
-from tdmer.experiment._folder import CHECKPOINT_FILE, RunFolder
 from tdmer.experiment._launch import _plan_resumed
-from tdmer.experiment._team import Team
+from tdmer.experiment._paths import CHECKPOINT_FILE
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._folder import RunFolder
 from tests.data.pictures import flat, write
 from tests.experiment.tiny import Stop, StopAtEpoch, run_in, tiny_settings
 
@@ -39,7 +40,7 @@ def resume(stopped, tmp_path, monkeypatch):
     shutil.copytree(stopped / "data", tmp_path / "data")
     monkeypatch.chdir(tmp_path)
     checkpoint = RunFolder(stopped / "run").read_checkpoint()
-    return lambda: _plan_resumed(tiny_settings(**SETTINGS | ORDER), Team(), checkpoint)
+    return lambda: _plan_resumed(tiny_settings(**SETTINGS | ORDER), ProcessGroup(), checkpoint)
 
 
 @pytest.mark.parametrize(

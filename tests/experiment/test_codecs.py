@@ -8,10 +8,10 @@ import torch
 import tdmer
 from tdmer.codecs._registry import CODECS
 from tdmer.data._pool import Pool
-from tdmer.experiment import _exemplars, _mrdc
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._run import Run
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._training import _exemplars, _mrdc
+from tdmer.experiment._training._run import Run
 from tests.experiment.test_resume import break_at
 from tests.experiment.tiny import assert_same_outcome, colour_patches, run_in, write_patches
 
@@ -34,10 +34,10 @@ def test_every_codec_fills_the_same_budget(plan, codec):
 @pytest.mark.parametrize(("codec", "dial"), [("cp", "rank"), ("sparse-tucker", "quality")])
 def test_a_ratio_is_reached_on_the_first_task(plan, codec, dial):
     planned = plan(codec=codec, ratio=4.5, **NOT_CP)
-    assert getattr(planned.settings, dial) == getattr(planned.codec, dial)
+    assert planned.config[dial] == getattr(planned.compression.codec, dial)
     train = colour_patches().train
     first = train.images[torch.isin(train.classes, torch.tensor(planned.class_order[:2]))]
-    reached = first.numel() / tdmer.compress(first, planned.codec).nbytes
+    reached = first.numel() / tdmer.compress(first, planned.compression.codec).nbytes
     assert reached == pytest.approx(4.5, rel=0.03)
 
 
@@ -70,7 +70,9 @@ def test_the_boxes_of_cim_come_from_the_network(plan, monkeypatch):
     monkeypatch.setattr(_exemplars, "activation_boxes", corners)
     run = Run(plan(codec="cim-cam", classes=2, side=2, raw_fraction=0, **NOT_CP))
     run.complete()
-    size = run.plan.codec._encode(torch.zeros(1, 3, 8, 8).byte(), corners(None, [0], None)).nbytes
+    size = run.plan.compression.codec._encode(
+        torch.zeros(1, 3, 8, 8).byte(), corners(None, [0], None)
+    ).nbytes
     assert run.memory.nbytes == len(run.memory) * size
 
 
@@ -134,4 +136,4 @@ def test_auto_does_not_inherit_what_was_typed_for_an_earlier_run(tmp_path):
 
 def test_a_ratio_between_two_coarse_settings_is_reported(plan):
     with pytest.warns(UserWarning, match="no nearer to a ratio of 6 than 4.57"):
-        assert plan(ratio=6, rank=None).settings.rank == 2
+        assert plan(ratio=6, rank=None).config["rank"] == 2

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from tdmer.experiment._launch import launch
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._team import Team
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._training._monitor import Monitor
 from tests.experiment.tiny import assert_same_outcome, run_in, tiny_settings, write_patches
 
 RAW = {"codec": "raw", "classes": 4, "batch_size": 64}
@@ -20,7 +20,9 @@ class FirstEpochs(Monitor):
 
 def trains_first_task(tmp_path, name, **changes):
     monitor, settings = FirstEpochs(), tiny_settings(out=str(tmp_path / name), **RAW | changes)
-    launch(settings, Team(), lambda _: nullcontext(monitor), first_tasks=tmp_path / "shared")
+    launch(
+        settings, ProcessGroup(), lambda _: nullcontext(monitor), first_tasks=tmp_path / "shared"
+    )
     return monitor.count > 0
 
 

@@ -7,13 +7,14 @@ from contextlib import nullcontext
 
 import pytest
 
+from tdmer._sweep._state import State, read_state
 from tdmer.data._registry import DATASETS
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._folder import CHECKPOINT_FILE, RESULTS_FILE, RunFolder
 from tdmer.experiment._launch import launch
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._sweep._state import State, read_state
-from tdmer.experiment._team import Team
+from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._monitor import Monitor
 from tests.experiment.tiny import Stop, StopAtEpoch, colour_patches, run_in, tiny_settings
 
 SMALL = {"classes": 4, "batch_size": 64, "tensorboard": True}
@@ -38,7 +39,9 @@ def files_in(folder):
 
 def overwrite(folder, monitor=None, **changes):
     settings = tiny_settings(out=str(folder), seed=2, **SMALL | changes)
-    return launch(settings, Team(), lambda _: nullcontext(monitor or Monitor()), overwrite=True)
+    return launch(
+        settings, ProcessGroup(), lambda _: nullcontext(monitor or Monitor()), overwrite=True
+    )
 
 
 def test_the_old_run_outlives_a_memory_that_cannot_be_allocated(run):

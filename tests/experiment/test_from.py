@@ -12,12 +12,13 @@ from PIL import Image
 from tdmer.cli import main
 from tdmer.data._dataset import DataError
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._folder import CHECKPOINT_FILE, RunFolder
 from tdmer.experiment._launch import launch
-from tdmer.experiment._layers import load_settings
+from tdmer.experiment._loading import load_settings
 from tdmer.experiment._model import load_model
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._team import Team
+from tdmer.experiment._paths import CHECKPOINT_FILE
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._monitor import Monitor
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import (
     Stop,
@@ -59,7 +60,7 @@ def teach(run, data, out=None, monitor=None, **flags):
         "workers": 0,
     } | flags
     settings = load_settings(flags=flags | ({"out": str(out)} if out else {}))
-    return launch(settings, Team(), lambda _: nullcontext(monitor or Monitor()))
+    return launch(settings, ProcessGroup(), lambda _: nullcontext(monitor or Monitor()))
 
 
 def test_a_run_learns_new_classes_and_keeps_the_old_ones_without_their_images(tmp_path, files):

@@ -6,16 +6,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tdmer import Augment
 from tdmer.data._images import ResidentImages
-from tdmer.data._pool import Batch, Pool
-from tdmer.experiment._batch_norm import OwnBatchNorm
+from tdmer.data._pool import Pool
 from tdmer.experiment._errors import DivergenceError
-from tdmer.experiment._loop import StageTrainer
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._settings import Settings
-from tdmer.experiment._team import Team
+from tdmer.experiment._planning._plan import Training
+from tdmer.experiment._planning._recipe import Recipe
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._settings._request import Settings
+from tdmer.experiment._training._batch_norm import OwnBatchNorm
+from tdmer.experiment._training._loop import StageTrainer
+from tdmer.experiment._training._monitor import Monitor
 from tdmer.learners._base import Stage, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.learners._schedule import SteppedSGD
+from tdmer.ops._layout import Batch
 
 
 class Slope(torch.nn.Module):
@@ -42,7 +45,8 @@ class FixedPool:
 def train(network, pool, schedule, task=0, **settings):
     stage = Stage("train", network, network.parameters, lambda outputs, _: outputs, schedule)
     settings = Settings(batch_size=128, **settings)
-    trainer = StageTrainer(Task(task, 0, ()), stage, settings, torch.device("cpu"), Team())
+    (stage,), training = settings.part(Recipe).apply([stage]), settings.part(Training)
+    trainer = StageTrainer(Task(task, 0, ()), stage, training, torch.device("cpu"), ProcessGroup())
     epochs = range(trainer.epochs)
     return sum(trainer.train_epoch(epoch, pool, len(pool.kinds), Monitor()) for epoch in epochs)
 
@@ -81,11 +85,14 @@ def test_a_step_keeps_to_its_device_and_never_reads_from_it(plan, name):
         learner.grow(task)
     learner.to("meta")
     for stage in learner.stages(plan.tasks[1]) or learner.stages(plan.tasks[0]):
-        trainer = StageTrainer(plan.tasks[1], stage, plan.settings, torch.device("meta"), Team())
+        trainer = StageTrainer(
+            plan.tasks[1], stage, plan.training, torch.device("meta"), ProcessGroup()
+        )
         with FakeTensorMode(allow_non_fake_inputs=True):
             images = torch.empty(6, 3, 8, 8, dtype=torch.uint8, device="meta")
             new = ResidentImages(images, torch.empty(6, dtype=torch.int64, device="meta"))
-            pool = Pool(new, None, Augment(pad=1, flip=True, brightness=0.1))
+            extras = {name: row.to("meta") for name, row in plan.extras.items()}
+            pool = Pool(new, None, Augment(pad=1, flip=True, brightness=0.1), extras=extras)
             losses = [trainer.step(batch, 3) for batch in pool.epoch(6, 3, torch.Generator())]
         assert [loss.device.type for loss in losses] == ["meta", "meta"]
 

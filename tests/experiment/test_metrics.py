@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from tdmer.experiment._evaluation import Accuracy, NearestMean, Tally
-from tdmer.experiment._results import summarise
-from tdmer.experiment._team import Team
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._results import Accuracy
+from tdmer.experiment._training._evaluation import NearestMean, Tally
+from tdmer.experiment._training._summary import summarise
 from tdmer.learners._base import Task
 
 
@@ -13,7 +14,7 @@ def test_accuracy_counts_images_and_not_tasks():
     tally.add(falling.expand(3, -1), torch.tensor([0, 0, 4]))
     tally.add(torch.stack([falling, -falling]), torch.tensor([5, 6]))
     tasks = [Task(0, 0, (1,) * 2), Task(1, 2, (1,) * 2), Task(2, 4, (1,) * 3)]
-    accuracy = tally.accuracy(tasks, Team())
+    accuracy = tally.accuracy(tasks, ProcessGroup())
     assert (accuracy.overall, accuracy.top5, accuracy.old, accuracy.new) == (60, 80, 100, 100 / 3)
     assert accuracy.by_task == [100, None, 100 / 3]
     counted = {

@@ -2,8 +2,14 @@ import pytest
 import torch
 
 import tdmer
-from tdmer.experiment._mrdc import QUALITIES, choose_quality
+from tdmer.experiment._training._mrdc import choose_by_volume
 from tests.photos import photo_crops
+
+QUALITIES = 10, 25, 50, 75, 90
+
+
+def choose_quality(features_of, classes):
+    return choose_by_volume(tdmer.JPEG._candidates(), features_of, classes).quality
 
 
 def pair(volume):

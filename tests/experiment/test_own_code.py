@@ -14,9 +14,9 @@ import tdmer
 from tdmer.cli import main
 from tdmer.codecs._files import open_record, write_record
 from tdmer.codecs._registry import CODECS
-from tdmer.experiment import _plugins
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._plan import make_plan
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._planning._planner import make_plan
+from tdmer.experiment._settings import _plugins
 from tdmer.learners import FOSTER, Learner, Replay
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import DEFAULTS, Stop, StopAtEpoch, assert_same_outcome, run_in

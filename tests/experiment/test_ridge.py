@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tdmer.experiment import _ridge
-from tdmer.experiment._ridge import RidgeHead
+from tdmer.experiment._training import _ridge
+from tdmer.experiment._training._ridge import RidgeHead
 
 
 def clusters(sizes, seed=0, spread=1.0):

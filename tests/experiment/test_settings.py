@@ -1,10 +1,10 @@
 import pytest
 
-from tdmer.experiment._budget import parse_size
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._presets import PRESETS
-from tdmer.experiment._published import PUBLISHED
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._settings._budget import parse_size
+from tdmer.experiment._settings._presets import PRESETS
+from tdmer.experiment._settings._published import PUBLISHED
 from tdmer.learners._registry import LEARNERS
 
 

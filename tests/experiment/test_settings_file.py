@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
+from tdmer._sweep._file import read_sweep_file
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._sweep._file import read_sweep_file
+from tdmer.experiment._loading import load_settings
 
 
 def read(path, text):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._folder import CHECKPOINT_FILE, RunFolder
+from tdmer.experiment._paths import CHECKPOINT_FILE
+from tdmer.experiment._store._folder import RunFolder
 from tests.experiment.tiny import assert_same_outcome, run_in, tiny_settings, write_patches
 
 ROOT = Path(__file__).parents[2]

@@ -10,13 +10,17 @@ import timm
 import torch
 from torch import nn
 
-from tdmer.data._pool import Batch
-from tdmer.experiment import _graphs, _plan
-from tdmer.experiment._arithmetic import best_precision, forward_in
+from tdmer.data._images import ResidentImages
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._loop import StageTrainer
-from tdmer.experiment._settings import Settings
-from tdmer.experiment._team import Team
+from tdmer.experiment._planning import _planner
+from tdmer.experiment._planning._machine import best_precision
+from tdmer.experiment._planning._plan import Training
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._settings._request import Settings
+from tdmer.experiment._training import _graphs
+from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._loop import StageTrainer
+from tdmer.experiment._training._pools import make_pool
 from tdmer.learners._base import Setup, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.models._cifar_resnet import CifarResNet
@@ -25,6 +29,7 @@ from tdmer.models._folding import fold_batch_norms
 from tdmer.models._resnet18 import ResNet18
 from tdmer.ops import _convolution
 from tdmer.ops._backends import use_backend
+from tdmer.ops._layout import Batch
 from tests.conftest import find_backend
 from tests.experiment.tiny import Stop, StopAtEpoch, run_in
 
@@ -111,10 +116,10 @@ def test_every_learner_steps_in_bf16_as_in_float32(plan, name):
                 learner.grow(grown)
             task = task if learner.stages(task) else planned.tasks[0]
             stage = learner.stages(task)[0]
-            trainer = StageTrainer(task, stage, planned.settings, planned.device, Team())
-            batch = Batch(
-                IMAGES, torch.arange(6) % 2 + task.old_classes, torch.zeros(6, dtype=torch.int8)
-            )
+            trainer = StageTrainer(task, stage, planned.training, planned.device, ProcessGroup())
+            pixels = (IMAGES * 50 + 128).clamp(0, 255).byte()
+            new = ResidentImages(pixels, torch.arange(6) % 2 + task.old_classes)
+            (batch,) = make_pool(planned, new, None).epoch(6, 6, torch.Generator().manual_seed(0))
             with frozen_parts_folded(learner, partial(forward_in, precision)):
                 losses.append(trainer.step(batch, 6))
     assert losses[1].dtype == torch.float32
@@ -123,10 +128,10 @@ def test_every_learner_steps_in_bf16_as_in_float32(plan, name):
 
 
 def test_a_run_keeps_its_precision_on_other_hardware(tmp_path, monkeypatch):
-    monkeypatch.setattr(_plan, "best_precision", lambda *_: "bf16")
+    monkeypatch.setattr(_planner, "best_precision", lambda *_: "bf16")
     with pytest.raises(Stop):
         run_in(tmp_path, StopAtEpoch(2), precision="auto", classes=2, checkpoint_every=0)
-    monkeypatch.setattr(_plan, "best_precision", lambda *_: "fp32")
+    monkeypatch.setattr(_planner, "best_precision", lambda *_: "fp32")
     with pytest.raises(SettingsError, match="precision was 'bf16' and is now 'fp32'"):
         run_in(tmp_path, precision="fp32", classes=2)
     assert run_in(tmp_path, precision="auto", classes=2)["config"]["precision"] == "bf16"
@@ -153,8 +158,10 @@ def weights_after_steps(name, device, sizes=(6, 6, 4, 6, 4, 6, 4), **options):
     for index in range(2):
         learner.grow(task := Task(index, 2 * index, (1, 1)))
     learner.to(device)
-    settings = Settings(precision="fp32", **options)
-    trainer = StageTrainer(task, learner.stages(task)[0], settings, torch.device(device), Team())
+    settings = Settings(precision="fp32", **options).part(Training)
+    trainer = StageTrainer(
+        task, learner.stages(task)[0], settings, torch.device(device), ProcessGroup()
+    )
     for step, size in enumerate(sizes):
         trainer.optimizer.param_groups[0]["lr"] = 0.02 if step < 5 else 0.002
         parts = IMAGES.roll(step, 0), (torch.arange(6) + step) % 4, torch.arange(6) % 3
@@ -194,8 +201,8 @@ def test_a_stages_graphs_die_with_it(plan):
     planned = plan()
     learner, task = planned.new_learner(), planned.tasks[0]
     learner.grow(task)
-    settings = replace(planned.settings, cuda_graphs=True)
-    trainer = StageTrainer(task, learner.stages(task)[0], settings, planned.device, Team())
+    settings = replace(planned.training, cuda_graphs=True)
+    trainer = StageTrainer(task, learner.stages(task)[0], settings, planned.device, ProcessGroup())
     graphs = weakref.ref(trainer._graphed)
     del trainer
     assert graphs() is None

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tdmer.experiment._folder import RunFolder
-from tdmer.experiment._run import Run
+from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import assert_same_outcome, write_patches
 from tests.experiment.two_processes import SYNCED, state_of
@@ -29,7 +29,7 @@ def torchrun(*arguments):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("processes")
     torchrun("tests.experiment.two_processes", folder)
     return folder
 

@@ -4,11 +4,11 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import tdmer
-from tdmer.experiment._folder import RunFolder
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._team import Team
-from tdmer.experiment._tensorboard import logging_to_tensorboard
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._monitor import Monitor
+from tdmer.experiment._training._tensorboard import logging_to_tensorboard
 from tests.experiment.tiny import DEFAULTS, Stop, StopAtEpoch, run_in
 
 TWO_STAGES = {"learner": "podnet", "classes": 4}  # two epochs, then two and one
@@ -82,13 +82,13 @@ def test_a_continued_run_is_foretold_and_logged_by_its_own_tasks(tmp_path, capsy
 def test_only_the_leader_logs(plan, tmp_path):
     planned = plan(tensorboard=True, out=str(tmp_path))
     with logging_to_tensorboard(
-        planned, Team(rank=1, size=2), RunFolder(tmp_path), Monitor()
+        planned, ProcessGroup(rank=1, size=2), RunFolder(tmp_path), Monitor()
     ) as monitor:
         monitor.epoch_finished(1.0)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_the_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr("tdmer.experiment._layers.find_spec", lambda _: None)
+    monkeypatch.setattr("tdmer.experiment._settings._sources.find_spec", lambda _: None)
     with pytest.raises(tdmer.SettingsError, match=r'pip install "\.\[tensorboard\]"'):
         load_settings(flags={"tensorboard": True})

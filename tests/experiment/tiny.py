@@ -7,11 +7,11 @@ from PIL import Image
 
 from tdmer import Augment
 from tdmer.data._dataset import Dataset, TensorSplit
-from tdmer.experiment._folder import RunFolder
 from tdmer.experiment._launch import launch
-from tdmer.experiment._monitor import Monitor
-from tdmer.experiment._settings import Settings
-from tdmer.experiment._team import Team
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._settings._request import Settings
+from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._monitor import Monitor
 
 DEFAULTS = {
     "dataset": "patches",
@@ -62,9 +62,11 @@ def tiny_settings(**changes):
     return Settings(**DEFAULTS | {"backbone": backbone} | changes)
 
 
-def run_in(folder, monitor=None, team=None, **changes):
+def run_in(folder, monitor=None, processes=None, **changes):
     settings = tiny_settings(out=str(folder), **changes)
-    return launch(settings, team or Team(), lambda _: nullcontext(monitor or Monitor()))
+    return launch(
+        settings, processes or ProcessGroup(), lambda _: nullcontext(monitor or Monitor())
+    )
 
 
 def outcome(folder):

@@ -8,9 +8,9 @@ import torch
 
 from tdmer.data._registry import DATASETS
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._plan import make_plan
-from tdmer.experiment._run import Run
-from tdmer.experiment._team import join_team
+from tdmer.experiment._planning._planner import make_plan
+from tdmer.experiment._processes import join_processes
+from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import Stop, StopAtEpoch, colour_patches, run_in, tiny_settings
 
@@ -29,25 +29,27 @@ def state_of(run):
 
 def main(folder):
     DATASETS["patches"] = colour_patches
-    with join_team(torch.device("cpu")) as team:
+    with join_processes(torch.device("cpu")) as processes:
         runs = {"synced": SYNCED} | {name: ANY_LEARNER | {"learner": name} for name in LEARNERS}
         states = {
-            name: state_of(Run(make_plan(tiny_settings(**settings), team), team=team))
+            name: state_of(
+                Run(make_plan(tiny_settings(**settings), processes), processes=processes)
+            )
             for name, settings in runs.items()
         }
 
         # Each process has its own folder, as machines without a shared disk do.
-        own = folder / f"machine{team.rank}"
-        run_in(own / "unbroken", team=team)
+        own = folder / f"machine{processes.rank}"
+        run_in(own / "unbroken", processes=processes)
         with contextlib.suppress(Stop):
-            run_in(own / "broken", StopAtEpoch(4), team, checkpoint_every=0)
+            run_in(own / "broken", StopAtEpoch(4), processes, checkpoint_every=0)
         try:
-            run_in(own / "broken", team=team, seed=2)
+            run_in(own / "broken", processes=processes, seed=2)
         except SettingsError as error:
             states["refusal"] = str(error)
-        run_in(own / "broken", team=team)
-        states["agreement"] = team.agree_on("same"), team.agree_on(team.rank)
-        torch.save(states, folder / f"rank{team.rank}.pt")
+        run_in(own / "broken", processes=processes)
+        states["agreement"] = processes.agree_on("same"), processes.agree_on(processes.rank)
+        torch.save(states, folder / f"rank{processes.rank}.pt")
 
 
 if __name__ == "__main__":

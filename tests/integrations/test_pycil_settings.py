@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._layers import load_settings
+from tdmer.experiment._loading import load_settings
 
 USUAL = {
     "model_name": "DER",

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import tdmer
 from tdmer.ops._backends import TWIN, use_backend
-from tdmer.ops._batch import Store, batch, prepare
-from tdmer.ops._cp import decode, encode
-from tdmer.ops._layout import Decoder
+from tdmer.ops._batch import batch, prepare
+from tdmer.ops._cp import decode, encode_cp
+from tdmer.ops._layout import Decoder, Store
 from tests.photos import TUNED_RANKS, photo_crops
 
 DTYPES = [torch.uint8, torch.float32, torch.bfloat16, torch.float16]
@@ -25,7 +25,7 @@ def make_sources(shape, rank, device):
     """A store of three classes, of which one is empty, two new images, and all their pixels."""
     images = photo_crops(6, shape)
     with use_backend(TWIN):
-        codes, _ = encode(images[1:3], rank, sweeps=2)
+        codes, _ = encode_cp(images[1:3], rank, sweeps=2)
         images[1:3] = decode(codes, shape, rank)
     gap = images.new_zeros(3)  # nothing in an arena is aligned
     arena = torch.cat([gap, images[0].flatten(), codes.flatten(), gap, images[3].flatten()])

@@ -57,7 +57,7 @@ def test_an_image_depends_on_neither_the_batch_nor_the_threads(threads):
 
 def test_it_takes_only_what_the_kernels_can_read():
     maps, weight, bias, _ = draw(2, 16, 4, 4)
-    assert _convolution.takes(maps, weight, bias)
+    assert _convolution.suits_winograd(maps, weight, bias)
     for arguments in [
         (maps.double(), weight.double(), None),
         (maps.to("meta"), weight, bias),
@@ -68,7 +68,7 @@ def test_it_takes_only_what_the_kernels_can_read():
         (maps, weight[..., :1], bias),
         (maps, weight, bias[:1]),
     ]:
-        assert not _convolution.takes(*arguments)
+        assert not _convolution.suits_winograd(*arguments)
         with pytest.raises(ValueError, match="Expected float32 maps"):
             torch.ops.tdmer._convolve(*arguments)
     with pytest.raises(ValueError, match="like float32 maps"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tdmer
 from tdmer.ops._backends import TWIN, use_backend
-from tdmer.ops._cp import decode, encode
+from tdmer.ops._cp import decode, encode_cp
 from tests.photos import TUNED_RANKS, photo_crops, psnr
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 70), st.integers(1, 70))
@@ -50,9 +50,9 @@ def test_sweeps_match_the_twin_at_the_limits(backend, shape, rank):
 @pytest.mark.parametrize(("side", "count"), [(32, 20), (64, 3), (224, 1)])
 def test_encoding_is_as_good_as_the_twins(backend, side, count):
     images, rank = photo_crops(count, (3, side, side)), TUNED_RANKS[side]
-    codes, errors = encode(images.to(backend.device), rank)
+    codes, errors = encode_cp(images.to(backend.device), rank)
     with use_backend(TWIN):
-        twin_codes, twin_errors = encode(images, rank)
+        twin_codes, twin_errors = encode_cp(images, rank)
         ours, twin = (decode(x.cpu(), images.shape[1:], rank) for x in (codes, twin_codes))
     assert psnr(images, ours) == pytest.approx(psnr(images, twin), abs=0.1)
     # ALS amplifies rounding: one smooth crop in thirty differs by over 3%, either way.
@@ -65,7 +65,7 @@ def test_encoding_is_as_good_as_the_twins(backend, side, count):
 @given(shapes, ranks)
 def test_the_error_is_that_of_the_decoded_image(backend, shape, rank):
     images = photo_crops(2, shape).to(backend.device)
-    codes, errors = encode(images, rank, sweeps=5)
+    codes, errors = encode_cp(images, rank, sweeps=5)
     assert codes.shape == (2, (sum(shape) + 2) * rank)
     residual = images.double() - decode(codes, shape, rank)
     expected = residual.flatten(1).norm(dim=1) / images.double().flatten(1).norm(dim=1).clamp_min(1)
@@ -136,7 +136,7 @@ def test_patterns_that_smooth_grey_components_miss_are_found(backend):
 
 def test_bytes_depend_on_the_image_alone(backend):
     images = photo_crops(7, (3, 20, 28)).to(backend.device)
-    expected, _ = encode(images, 6, sweeps=8)
+    expected, _ = encode_cp(images, 6, sweeps=8)
     wide = images.repeat_interleave(2, dim=3)
     threads = torch.get_num_threads()
     try:
@@ -149,7 +149,7 @@ def test_bytes_depend_on_the_image_alone(backend):
                 (wide[:2, :, :, ::2], [0, 1]),
                 (images[3].expand(2, -1, -1, -1), [3, 3]),
             ):
-                assert torch.equal(encode(view, 6, sweeps=8)[0], expected[rows])
+                assert torch.equal(encode_cp(view, 6, sweeps=8)[0], expected[rows])
     finally:
         torch.set_num_threads(threads)
 
@@ -159,7 +159,7 @@ def test_empty_batches(backend):
     quantized = tdmer.quantize(tdmer.cp_als(images, 4))
     assert (len(quantized), quantized.nbytes) == (0, 0)
     assert tdmer.reconstruct(quantized).shape == images.shape
-    codes, errors = encode(images, 4)
+    codes, errors = encode_cp(images, 4)
     assert (codes.shape, errors.shape) == ((0, 88), (0,))
 
 

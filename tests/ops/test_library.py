@@ -15,7 +15,7 @@ def sample_arguments(name, device):
     if name == "sparse_encode":
         return [images, INVERSE_STEP]
     if name == "sparse_decode":
-        data, sizes = sparse.encode(images, INVERSE_STEP)
+        data, sizes = sparse.encode_sparse(images, INVERSE_STEP)
         return [data, sizes.cumsum(0) - sizes, sizes.cumsum(0), SHAPE, INVERSE_STEP, True]
     codes, _ = torch.ops.tdmer.encode(images, RANK, 2)
     index = torch.tensor([5, 0, 3], device=device)

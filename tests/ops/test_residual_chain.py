@@ -56,7 +56,7 @@ def test_training_is_torchs(threads, level, channels, shape, length, thread_coun
 
     threads(thread_count)
     with _backends.use_backend(find_backend(level)):
-        found = outcome(_residual_chain.train, torch.float32)
+        found = outcome(_residual_chain.train_chain, torch.float32)
     assert_close(found, outcome(train_twin, torch.float64))
 
 
@@ -71,7 +71,7 @@ def test_inference_is_torchs_and_changes_no_input(level, is_folded, channels, sh
         units = [Unit(unit.weight, None, unit.shift, None, None) for unit in units]
     expected = _residual_chain.twin(maps, shortcut, units, 1e-3)
     with _backends.use_backend(find_backend(level)):
-        found = [_residual_chain.infer(maps, shortcut, units, 1e-3) for _ in range(2)]
+        found = [_residual_chain.infer_chain(maps, shortcut, units, 1e-3) for _ in range(2)]
     assert_close(found, [expected, expected])
 
 
@@ -83,10 +83,10 @@ def test_it_has_a_second_derivative():
         slopes = torch.autograd.grad(loss, inputs, create_graph=True)
         return torch.autograd.grad(sum(x.square().sum() for x in slopes), inputs)
 
-    assert_close(penalty(_residual_chain.train), penalty(train_twin), 1e-3)
+    assert_close(penalty(_residual_chain.train_chain), penalty(train_twin), 1e-3)
 
 
 def test_a_nan_is_not_rectified_away():
     maps, _, units, _ = draw(16, (2, 4, 4), 3)
     maps[0, 0, 0, 0] = torch.nan
-    assert _residual_chain.train(maps, None, units, 0.1, 1e-5).isnan().any()
+    assert _residual_chain.train_chain(maps, None, units, 0.1, 1e-5).isnan().any()

@@ -45,7 +45,7 @@ def decode(data, sizes, shape, inverse_step, device="cpu"):
 @functools.cache
 def by_the_twin(shape, inverse_step):
     with use_backend(TWIN):
-        code = codes.encode(hard_images(shape), inverse_step)
+        code = codes.encode_sparse(hard_images(shape), inverse_step)
         return code, decode(*code, shape, inverse_step)
 
 
@@ -70,7 +70,7 @@ def test_only_the_last_state_escapes():
 def test_every_backend_writes_the_same_bytes(backend, shape, inverse_step):
     (data, sizes), _ = by_the_twin(shape, inverse_step)
     images = hard_images(shape).to(backend.device, memory_format=torch.channels_last)
-    own_data, own_sizes = codes.encode(images.flip(0), inverse_step)
+    own_data, own_sizes = codes.encode_sparse(images.flip(0), inverse_step)
     own = own_data.cpu().split(own_sizes.tolist())
     assert torch.equal(torch.cat(own[::-1]), data)
     assert torch.equal(own_sizes.cpu().flip(0), sizes)
@@ -98,10 +98,10 @@ def test_large_images_match_the_baseline_kernels(backend, shape):
         pytest.skip("the twin takes a step for every symbol of a strip")
     images = photo_crops(1, shape)
     with use_backend(cpu_backend("baseline")):
-        data, sizes = codes.encode(images, USUAL)
+        data, sizes = codes.encode_sparse(images, USUAL)
         pixels, _, levels = decode(data, sizes, shape, USUAL)
     assert psnr(images, pixels) > 30
-    assert torch.equal(codes.encode(images.to(backend.device), USUAL)[0].cpu(), data)
+    assert torch.equal(codes.encode_sparse(images.to(backend.device), USUAL)[0].cpu(), data)
     own_pixels, damaged, own_levels = decode(data, sizes, shape, USUAL, backend.device)
     assert torch.equal(own_levels, levels)
     assert not damaged.any()
@@ -150,4 +150,4 @@ def test_spans_are_not_trusted(backend):
     arguments = data.to(backend.device), starts, stops, shape, USUAL
     assert torch.ops.tdmer.sparse_decode(*arguments, False)[1].tolist() == [False] + [True] * 5
     with pytest.raises(ValueError, match="5 of the SparseTucker codes are damaged"):
-        codes.decode(*arguments)
+        codes.decode_sparse(*arguments)

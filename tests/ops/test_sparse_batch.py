@@ -5,8 +5,8 @@ import torch
 
 import tdmer
 from tdmer.ops._backends import cpu_backend, use_backend
-from tdmer.ops._batch import Store, batch
-from tdmer.ops._layout import Decoder
+from tdmer.ops._batch import batch
+from tdmer.ops._layout import Decoder, Store
 from tests.ops.test_batch import assert_pixels, run_op, transform
 from tests.photos import photo_crops
 

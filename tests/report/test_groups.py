@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tdmer.experiment._codec_choice import fill_codec_defaults
+from tdmer._report._comparable import effective
+from tdmer._report._groups import gather
+from tdmer._report._notes import make_notes
+from tdmer._report._paper import paper_figure
+from tdmer._sweep._state import record_failure
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._layers import load_settings
-from tdmer.experiment._plan import _fill_defaults
-from tdmer.experiment._published import PUBLISHED
-from tdmer.experiment._report._groups import gather
-from tdmer.experiment._report._likeness import effective
-from tdmer.experiment._report._notes import make_notes
-from tdmer.experiment._report._paper import paper_figure
-from tdmer.experiment._sweep._state import record_failure
+from tdmer.experiment._loading import load_settings
+from tdmer.experiment._planning._compression import fill_codec_defaults
+from tdmer.experiment._planning._planner import _fill_defaults
+from tdmer.experiment._settings._published import PUBLISHED
 from tdmer.learners._registry import LEARNERS
 from tests.report.made_up import AUTO, write_run
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tdmer.experiment._sweep._file import read_sweep_file
-from tdmer.experiment._sweep._runs import list_runs
+from tdmer._sweep._file import read_sweep_file
+from tdmer._sweep._runs import list_runs
 
 SWEEPS = Path(__file__).parents[2] / "sweeps"
 SHIPPED = {

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tdmer.experiment._folder import RunFolder
+from tdmer._sweep._file import read_sweep_file
+from tdmer._sweep._job import python_command
+from tdmer._sweep._runs import list_runs
 from tdmer.experiment._launch import launch
-from tdmer.experiment._sweep._file import read_sweep_file
-from tdmer.experiment._sweep._job import python_command
-from tdmer.experiment._sweep._runs import list_runs
-from tdmer.experiment._team import Team
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store._folder import RunFolder
 from tests.experiment.tiny import Stop, StopAtEpoch
 from tests.sweep import stand_in
 
@@ -47,7 +47,7 @@ def test_a_broken_run_resumes_and_a_finished_one_is_skipped(cli, write_sweep, pl
     (run,) = planned_runs()
     settings = replace(run.settings, out=str(run.folder))
     with pytest.raises(Stop):
-        launch(settings, Team(), lambda _: nullcontext(StopAtEpoch(2)))
+        launch(settings, ProcessGroup(), lambda _: nullcontext(StopAtEpoch(2)))
     assert cli("sweep s.toml --dry-run")[1].split()[:2] == ["broken", run.folder.name]
 
     status, output, _ = cli("sweep s.toml")
@@ -72,7 +72,7 @@ def test_it_goes_on_past_failures_and_retries_only_them(cli, write_sweep, with_s
 
 def test_runs_share_the_devices_and_the_threads(cli, write_sweep, with_stand_in, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
-    monkeypatch.setattr("tdmer.experiment._sweep._checks.find_device", torch.device)
+    monkeypatch.setattr("tdmer._sweep._checks.find_device", torch.device)
     write_sweep("[grid]\nseed = [1, 2, 3, 4, 5]")
     status, output, _ = cli("sweep s.toml --devices cuda:0,cuda:1 --runs-per-device 2")
     assert (status, events(output)[:5]) == (0, ["started"] * 4 + ["finished"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tdmer.experiment._folder import RunFolder
+from tdmer.experiment._store._folder import RunFolder
 
 SLURM = """
 [slurm]

@@ -10,7 +10,7 @@ from tdmer.ops._sparse import format as f
 _SLOT_BYTES = 64 << 20  # the most that the encoder's worst-case slots take at a time
 
 
-def encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
+def encode_sparse(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
     """The codes end to end, and each one's size as int64."""
     shape = image_shape(images)
     step = max(1, _SLOT_BYTES // (f.stream_count(shape) * f.stream_capacity(shape)))
@@ -21,7 +21,7 @@ def encode(images: Tensor, inverse_step: int) -> tuple[Tensor, Tensor]:
     return data, sizes
 
 
-def decode(
+def decode_sparse(
     data: Tensor, starts: Tensor, stops: Tensor, shape: ImageShape, inverse_step: int
 ) -> Tensor:
     """The images whose codes lie in these spans of `data`. Waits for the device."""

@@ -1,0 +1,12 @@
+"""`tdmer.run` and `tdmer.load_model`, and what a run prints."""
+
+from tdmer._api._display import (
+    describe_remainder,
+    make_console,
+    make_table,
+    print_summary,
+    show_progress,
+)
+from tdmer._api._perform import perform
+from tdmer._api._run import run
+from tdmer.experiment import Model, load_model

@@ -1,0 +1,102 @@
+"""`tdmer.run`: the command as a function, which takes Python's values for its flags."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdmer._api._perform import perform
+from tdmer.codecs import BUILT_IN_CODECS, CODECS, Codec
+from tdmer.experiment import (
+    CODEC_OPTIONS,
+    DECLARATIONS,
+    SettingsError,
+    load_settings,
+    require_known,
+)
+from tdmer.learners import LEARNERS
+
+_KEYWORDS = ["preset", "overwrite", "dry_run", "quiet", *DECLARATIONS]
+
+
+def run(
+    file: str | os.PathLike[str] | None = None,
+    *,
+    preset: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Learn a sequence of tasks as `tdmer run` does, and return what results.json holds.
+
+    `settings` are the command's flags, such as `learner="der"` or `epoch_scale=0.1`; None leaves
+    one unset. They override the file, which overrides the preset. The same call resumes a broken
+    run and returns a finished one. Mistakes raise SettingsError or DataError.
+    """
+    if not isinstance(file, str | os.PathLike | None):
+        raise SettingsError(f"file must be a path, not {file!r}; pass settings as keywords")
+    for name in settings:
+        require_known("keyword", "from_run" if name == "from" else name, _KEYWORDS)
+    flags = {
+        "from_run" if name == "from" else name: _plain(value)
+        for name, value in settings.items()
+        if value is not None
+    }
+    for kind, registry in (("learner", LEARNERS), ("codec", CODECS)):
+        if isinstance(flags.get(kind), type):
+            flags[kind] = _name_of(flags[kind], kind, registry)
+    if isinstance(flags.get("codec"), Codec):
+        flags = _with_codec_spelt_out(flags)
+    resolved = load_settings(
+        None if preset is None else str(preset), None if file is None else Path(file), flags
+    )
+    results = perform(resolved, overwrite=overwrite, dry_run=dry_run, quiet=quiet)
+    return json.loads(json.dumps(results))  # the same whether it was trained now or before
+
+
+def _plain(value: Any) -> Any:
+    """As a TOML file would give it."""
+    if isinstance(value, np.floating):
+        return float(str(value))  # float32's 0.1 stays 0.1
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.device):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(x) for key, x in value.items()}
+    return [_plain(x) for x in value] if isinstance(value, list | tuple | range) else value
+
+
+def _name_of(owner: type, kind: str, registry: Mapping[str, type]) -> str:
+    for name, registered in registry.items():
+        if registered is owner:
+            return name
+    raise SettingsError(
+        f"{owner.__name__} is not a registered {kind}, or has been replaced since; "
+        f'put @tdmer.register_{kind}("NAME") above it'
+    )
+
+
+def _with_codec_spelt_out(flags: dict[str, Any]) -> dict[str, Any]:
+    """A codec object stands for its name and its parameters."""
+    codec, options = flags["codec"], flags.get("options", {})
+    if not isinstance(options, dict):
+        raise SettingsError(f"options must be a dictionary, not {options!r}")
+    flags = flags | {"codec": _name_of(type(codec), "codec", CODECS), "options": options}
+    for parameter in fields(codec):
+        name, value = parameter.name, _plain(getattr(codec, parameter.name))
+        place = flags if name in CODEC_OPTIONS else options
+        if place.get(name, value) != value:
+            raise SettingsError(f"{name} is {place[name]!r}, but {value!r} in {codec}; give one")
+        # A built-in codec's usual options go unrecorded, as they do under its name.
+        if name in CODEC_OPTIONS or value != parameter.default or codec.name not in BUILT_IN_CODECS:
+            place[name] = value
+    return flags

@@ -1,0 +1,7 @@
+"""Tables, plots and a page from finished runs. See docs/guides/reports.md."""
+
+from tdmer._report._demo import PICTURE_FILE, plan_demo, save_picture
+from tdmer._report._groups import gather
+from tdmer._report._notes import make_notes
+from tdmer._report._tables import Table, make_tables
+from tdmer._report._write import PAGE, write_report

@@ -1,0 +1,96 @@
+"""Whether two runs began from like images and like runs, of which their results hold only paths."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from tdmer._report._comparable import COMPRESSION, Config, effective, key, protocol
+from tdmer._report._runs import MALFORMED, FinishedRun, at_home, read_run
+from tdmer.experiment import RESULTS_FILE
+
+
+class Sources:
+    """Gives the same `data` to runs on the same images, and the same `from_run` to like heirs."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, str] = {}  # each path, and the first that held the same files
+        self._listings: dict[str, dict[Path, int]] = {}
+        self._variants: dict[str, list[FinishedRun]] = defaultdict(list)
+        self._parents: dict[str, list[str]] = defaultdict(list)  # their settings, by their data
+
+    def settings_of(self, run: FinishedRun) -> Config:
+        has_memory = run.tasks[-1]["budget_bytes"] > 0
+        settings = effective(run.config, run.processes, has_memory, run.codec)
+        if settings["from_run"] and (parent := _parent_of(run)):
+            settings["from_run"] = self._name_parent(self.settings_of(parent), settings)
+        return settings | {"data": self._name_data(run, settings)}
+
+    def _name_parent(self, parent: Config, heir: Config) -> str:
+        """Leaves out the compression that the heir kept, so that it can have a raw baseline."""
+        data = parent["data"] or parent["dataset"]
+        kept = [name for name in COMPRESSION if parent.get(name) == heir.get(name)]
+        known = self._parents[data]
+        if (identity := key(parent, kept)) not in known:
+            known.append(identity)
+        number = known.index(identity)
+        return f"a run on {data}" + f" (kind {number + 1})" * bool(number)
+
+    def _name_data(self, run: FinishedRun, settings: Config) -> str | None:
+        path = settings.get("data") and self._first_copy(str(Path(settings["data"])))
+        variants = self._variants[protocol(settings | {"data": path})]
+        number = next((n for n, x in enumerate(variants) if _could_be_same(run, x)), len(variants))
+        if number == len(variants):
+            variants.append(run)
+        return f"{path or settings['dataset']} #{number + 1}" if number else path
+
+    def _first_copy(self, path: str) -> str:
+        if path not in self._paths:
+            known = dict.fromkeys(self._paths.values())
+            self._paths[path] = next((x for x in known if self._are_copies(path, x)), path)
+        return self._paths[path]
+
+    def _are_copies(self, first: str, second: str) -> bool:
+        """By their files' names and sizes or, if either is not here, by their own names."""
+        listings = [self._listing(path) for path in (first, second)]
+        return listings[0] == listings[1] if all(listings) else _stem(first) == _stem(second)
+
+    def _listing(self, path: str) -> dict[Path, int]:
+        if path not in self._listings:
+            root = at_home(path)
+            files = [root] if root.is_file() else root.rglob("[!.]*")
+            sizes = {x.relative_to(root): x.stat().st_size for x in files if x.is_file()}
+            self._listings[path] = sizes
+        return self._listings[path]
+
+
+def _parent_of(run: FinishedRun) -> FinishedRun | None:
+    """If it is still in its place, with the accuracies that `run` took over from it."""
+    path = at_home(run.config["from_run"])
+    try:
+        parent = read_run((path if path.is_dir() else path.parent) / RESULTS_FILE)
+    except (OSError, *MALFORMED):
+        return None
+    tasks, classifiers = len(parent.tasks), parent.scores.keys() & run.scores.keys()
+    is_inherited = (
+        np.array_equal(parent.scores[x].curve, run.scores[x].curve[:tasks], equal_nan=True)
+        for x in classifiers
+    )
+    return parent if tasks < len(run.tasks) and all(is_inherited) else None
+
+
+def _stem(path: str) -> str:
+    return Path(path.replace("\\", "/")).name
+
+
+def _could_be_same(first: FinishedRun, second: FinishedRun) -> bool:
+    """By all that both results tell about their data."""
+    pairs = zip(_traces(first), _traces(second), strict=True)
+    return all(a == b for a, b in pairs if a and b)
+
+
+def _traces(run: FinishedRun) -> list[list]:
+    confusions = [x.confusion for x in run.scores.values() if x.confusion is not None]
+    test_images = confusions[0].sum(axis=1).tolist() if confusions else []
+    classes = [task["classes"] for task in run.tasks]
+    return [run.class_names, test_images, classes, [run.skipped_images]]

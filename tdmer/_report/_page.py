@@ -1,0 +1,189 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tdmer._report._drawing import Plot
+from tdmer._report._gallery import Gallery
+from tdmer._report._groups import Group, Study
+from tdmer._report._notes import make_notes
+from tdmer._report._tables import NOTHING, Table, make_tables
+from tdmer._report._text import counted, for_html
+
+_MOST_OPEN = 4  # with more groups, their sections start closed
+_SHORT_LABEL = 24
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #111827; background: white;
+  max-width: 62rem; margin: 0 auto; padding: 1rem 1rem 4rem; overflow-wrap: anywhere }
+h1 { margin-bottom: 0 }
+h2 { margin-top: 2.5rem }
+h3 { margin: 1.6rem 0 .4rem; font-size: 1.05rem }
+figure { margin: 1rem 0 }
+figcaption, .note { color: #4b5563; font-size: .875rem }
+.scroll { overflow-x: auto }
+.plots { display: grid; gap: 0 1.5rem;
+  grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)) }
+.plots figure { min-width: 0 }
+.plots img { display: block; width: 100%; max-width: 50rem }
+.plots .wide { grid-column: 1 / -1 }
+.plots .wide img { max-width: none; min-width: 44rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem;
+  border-block: 2px solid #111827; min-width: min(100%, 40rem) }
+th, td { padding: .3rem .7rem; text-align: right; white-space: nowrap }
+thead { border-bottom: 1px solid #111827 }
+tr { background: white }
+tbody tr:nth-child(even) { background: #f3f4f6 }
+tr > :first-child { text-align: left; white-space: normal; min-width: 7rem;
+  position: sticky; left: 0; background: inherit }
+.long tr > :first-child { min-width: 10rem }
+tbody th { font-weight: 500 }
+details { border-top: 1px solid #d1d5db; padding: .6rem 0 }
+summary { cursor: pointer; font-weight: 600 }
+details details { border: 0 }
+.samples { display: grid; gap: 0 1.2rem;
+  grid-template-columns: repeat(auto-fill, minmax(min(16rem, 44%), 1fr)) }
+.samples figure { margin: .4rem 0 }
+.samples img { width: 49%; margin-right: 1%; image-rendering: pixelated }
+dl { columns: 17rem; font-size: .875rem }
+dt, dd { display: inline; margin: 0 }
+dt { color: #4b5563 }
+@media (max-width: 40rem) {
+  table { font-size: .78rem }
+  th, td { padding: .3rem .35rem }
+  tr > :first-child { min-width: 4.5rem }
+}
+</style>"""
+
+
+@dataclass(frozen=True)
+class Details:
+    """What the page shows of one group, beyond the tables."""
+
+    plots: list[Plot]
+    mistakes: list[tuple[str, str, float]]
+    gallery: Gallery
+
+
+def to_html(
+    study: Study, classifier: str, plots: Sequence[Plot], details: Mapping[Group, Details]
+) -> str:
+    runs = sum(len(group.runs) for group in study.groups)
+    extent = f"{counted(runs, 'run')} in {counted(len(study.groups), 'group')}"
+    if study.left_out:
+        extent += f"; {len(study.left_out)} left out, see the notes"
+    parts = [
+        _HEAD,
+        _tag("title", f"Results: {study.headline or extent}"),
+        _tag("h1", "Results"),
+        _tag("p", ". ".join(filter(None, [study.headline, extent])) + "."),
+        _plots(plots[:1]),
+        *map(_table, make_tables(study)),
+    ]
+    if notes := make_notes(study):
+        parts += [_tag("h3", "Notes"), "<ul>", *(_tag("li", x) for x in notes), "</ul>"]
+    if plots[1:]:
+        parts += [_tag("h2", "What the bytes buy"), _plots(plots[1:])]
+    parts.append(_tag("h2", "Each group"))
+    for number, group in enumerate(study.groups, 1):
+        parts.append("<details open>" if len(study.groups) <= _MOST_OPEN else "<details>")
+        parts.append(_tag("summary", f"{number}. {group.label}"))
+        parts += (
+            _pictures(details[group]) if group in details else [_note(_why_none(group, classifier))]
+        )
+        parts += [*_provenance(group, classifier), "</details>"]
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _why_none(group: Group, classifier: str) -> str:
+    if group.scores(classifier):
+        return "There are too many groups to draw each. Report fewer runs to see this one."
+    return f"These runs have no {classifier} classifier."
+
+
+def _pictures(details: Details) -> Iterator[str]:
+    yield _plots(details.plots) if details.plots else _note("These results hold no matrices.")
+    if details.mistakes:
+        mistakes = (f"{true} as {given} ({share:.0f}%)" for true, given, share in details.mistakes)
+        yield _note(f"Commonest mistakes: {', '.join(mistakes)}.")
+    if details.gallery.samples:
+        yield _tag("h3", "Reconstructions")
+    yield _note(details.gallery.caption)
+    yield '<div class="samples">'
+    for sample in details.gallery.samples:
+        images = {"original": sample.original, "decoded": sample.decoded}
+        row = "".join(_image(png, f"{sample.class_name}, {x}") for x, png in images.items() if png)
+        caption = f"{_tag('b', sample.class_name)}<br>{for_html(sample.detail)}"
+        yield f"<figure>{row}<figcaption>{caption}</figcaption></figure>"
+    yield "</div>"
+
+
+def _provenance(group: Group, classifier: str) -> Iterator[str]:
+    yield "<details><summary>Runs and settings</summary>"
+    rows = []
+    for seed, run in group.runs.items():
+        scores = run.scores.get(classifier)
+        figures = [f"{scores.metrics[x]:.2f}" if scores else NOTHING for x in ("avg", "last")]
+        rows.append([str(run.folder), str(seed), *figures])
+    yield _table(Table("runs", "", "", ["Run", "Seed", "Avg", "Last"], rows))
+    yield _definitions(_flat(group.settings))
+    machines: dict[str, dict[str, None]] = {}
+    for run in group.runs.values():
+        for name, value in _flat(run.machine):
+            machines.setdefault(name, {})[value] = None
+    yield _definitions((name, " | ".join(values)) for name, values in machines.items())
+    yield "</details>"
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name} ")
+        elif value is not None:
+            yield prefix + name, str(value)
+
+
+def _definitions(entries: Iterable[tuple[str, str]]) -> str:
+    items = (f"<div>{_tag('dt', name)} {_tag('dd', value)}</div>" for name, value in entries)
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def _table(table: Table) -> str:
+    head = "".join(_tag("th", header) for header in table.headers)
+    body = "\n".join(
+        f"<tr>{_tag('th', label)}{''.join(_tag('td', x) for x in cells)}</tr>"
+        for label, *cells in table.rows
+    )
+    content = f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table>"
+    is_long = any(len(row[0]) > _SHORT_LABEL for row in table.rows)
+    scrolling = f'<div class="scroll{" long" * is_long}">{content}</div>'
+    return _tag("h3", table.title) + scrolling + _note(table.caption) if table.title else scrolling
+
+
+def _plots(plots: Sequence[Plot]) -> str:
+    figures = (
+        f'<figure class="{"wide" * plot.is_wide}"><div class="scroll">'
+        f"{_image(plot.png, plot.caption)}</div>{_tag('figcaption', plot.caption)}</figure>"
+        for plot in plots
+    )
+    return f'<div class="plots">{"".join(figures)}</div>'
+
+
+def _image(png: bytes, description: str) -> str:
+    source = f"data:image/png;base64,{b64encode(png).decode()}"
+    return f'<img alt="{for_html(description)}" src="{source}">'
+
+
+def _note(text: str) -> str:
+    return f'<p class="note">{for_html(text)}</p>'
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{for_html(text)}</{name}>"

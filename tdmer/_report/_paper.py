@@ -1,0 +1,64 @@
+"""The published figure for a group, if its settings are those of a paper."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tdmer._report._comparable import Config, effective, key
+from tdmer.experiment import (
+    PRESETS,
+    PUBLISHED,
+    Role,
+    fill_codec_defaults,
+    load_settings,
+    names_with,
+)
+from tdmer.learners import LEARNERS
+
+# Classes, side of an image, and the stem of a resnet18 for that side.
+_WHOLE_DATA_SETS = {
+    "cifar100": (100, 32, "3x3"),
+    "tiny-imagenet": (200, 64, "3x3-pool"),
+    "imagenet100-first": (100, 224, "7x7"),
+    "imagenet1k": (1000, 224, "7x7"),
+}
+_OF_THE_MACHINE = ("processes", *names_with(Role.MACHINE))  # presets leave these open
+
+
+class PaperFigure(NamedTuple):
+    avg: float
+    last: float | None
+    source: str
+
+
+def paper_figure(settings: Config) -> PaperFigure | None:
+    wanted = key(settings, _OF_THE_MACHINE)
+    for preset, codec, figure in _figures(settings["learner"]):
+        if key(preset_settings(preset, settings["learner"], codec), _OF_THE_MACHINE) == wanted:
+            return figure
+    return None
+
+
+def preset_settings(preset: str, learner_name: str, codec: str) -> Config:
+    """The effective settings of the preset's run, worked out without its data."""
+    settings = load_settings(preset, None, {"learner": learner_name, "codec": codec})
+    learner = LEARNERS[learner_name]
+    classes, side, stem = _WHOLE_DATA_SETS[str(PRESETS[preset]["dataset"])]
+    backbone = learner.own_backbone or settings.backbone
+    settings = replace(
+        fill_codec_defaults(settings),
+        classes=classes,
+        image_size=side,
+        backbone=backbone,
+        stem=settings.stem or (stem if backbone == "resnet18" else None),
+        batch_size=settings.batch_size or learner.default_batch_size,
+    )
+    return effective(settings.config(), 1, learner.uses_memory)
+
+
+def _figures(learner: str) -> Iterator[tuple[str, str, PaperFigure]]:
+    for preset, rows in PUBLISHED.items():
+        for row in rows:
+            for codec, figures in (("raw", row.raw), ("cp", row.cp)):
+                if row.learner == learner and figures:
+                    yield preset, codec, PaperFigure(*figures, row.source)

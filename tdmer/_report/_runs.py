@@ -1,0 +1,160 @@
+"""Finding finished runs, and reading their results."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tdmer._report._text import plain
+from tdmer.experiment import CHECKPOINT_FILE, CLASSIFIERS, FORMAT, RESULTS_FILE, SettingsError
+
+METRICS = ("avg", "last", "forgetting")
+MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
+_TASK_COUNTS = ("classes", "raw", "coded", "bytes", "budget_bytes", "statistics_bytes", "updates")
+_BEGUN = {CHECKPOINT_FILE, ".lock", ".failure", ".slurm-job"}  # the last two are a sweep's
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """One classifier's accuracies. Null is NaN."""
+
+    metrics: dict[str, float]
+    curve: np.ndarray
+    matrix: np.ndarray | None
+    confusion: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class FinishedRun:
+    folder: Path
+    config: dict[str, Any]
+    codec: dict[str, Any]
+    processes: int
+    class_names: list[str]
+    skipped_images: int
+    scores: dict[str, Scores]
+    tasks: list[dict[str, int]]
+    machine: dict[str, Any]
+
+    @property
+    def seed(self) -> int:
+        return self.config["seed"]
+
+
+def find_runs(paths: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
+    """The runs at or below `paths`, each once, and a line on each that was left out."""
+    runs: list[FinishedRun] = []
+    left_out: list[str] = []
+    visited: set[Path] = set()
+    read: set[Path] = set()
+    for path in paths:
+        for file in _results_files(at_home(path), visited, left_out):
+            if (target := Path(os.path.realpath(file))) in read:
+                continue
+            read.add(target)
+            try:
+                runs.append(read_run(file))
+            except OSError as error:
+                left_out.append(f"{file} cannot be read: {error.strerror}")
+            except KeyError as error:
+                left_out.append(f"{file} is not a run's results: it lacks {error}")
+            except MALFORMED as error:
+                left_out.append(f"{file} cannot be read: {error}")
+    if not runs:
+        reasons = left_out[:_MOST_NAMED] or [f"give a folder that holds a {RESULTS_FILE}"]
+        if len(left_out) > _MOST_NAMED:
+            reasons.append(f"and {len(left_out) - _MOST_NAMED} more")
+        places = ", ".join(map(str, paths))
+        raise SettingsError(plain(f"no finished run in {places}; {'; '.join(reasons)}"))
+    return runs, left_out
+
+
+def at_home(path: Path | str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's fails on ~nobody)
+
+
+def _results_files(path: Path, visited: set[Path], left_out: list[str]) -> Iterator[Path]:
+    if not path.exists():
+        raise SettingsError(plain(f"{path} does not exist; give a run's folder, or one above it"))
+    if not path.is_dir():
+        if path.suffix.lower() == ".json":
+            yield path
+        else:  # a shell's runs/* also matches logs
+            left_out.append(f"{path} is neither a folder nor a {RESULTS_FILE}")
+        return
+
+    def unreadable(error: OSError) -> None:
+        left_out.append(f"{error.filename} cannot be searched: {error.strerror}")
+
+    is_new, found = path.resolve() not in visited, False
+    for name, folders, files in os.walk(path, onerror=unreadable, followlinks=True):
+        folder = Path(name)
+        if folder.resolve() in visited:
+            folders.clear()
+            found = True
+            continue
+        visited.add(folder.resolve())
+        folders[:] = sorted(x for x in folders if not x.startswith("."))
+        if RESULTS_FILE in files:
+            found = True
+            yield folder / RESULTS_FILE
+        elif _BEGUN & set(files):
+            found = True
+            left_out.append(f"{folder} has not finished")
+    if is_new and not found:
+        left_out.append(f"{path} holds no {RESULTS_FILE}")
+
+
+def read_run(file: Path) -> FinishedRun:
+    results = json.loads(file.read_bytes())
+    if results["format"] != FORMAT:
+        raise ValueError(f"its format is {results['format']!r}, and this tdmer reads {FORMAT}")
+    config = dict(results["config"])
+    for name, kind in (("seed", int), ("learner", str), ("codec", str), ("dataset", str)):
+        if not isinstance(config[name], kind):
+            raise ValueError(f"its {name} is {config[name]!r}")
+    tasks = [{name: int(task.get(name, 0)) for name in _TASK_COUNTS} for task in results["tasks"]]
+    own = [name for name, x in results.items() if isinstance(x, dict) and "curve" in x]
+    scores = {
+        name: _scores(results[name], len(tasks))
+        for name in dict.fromkeys([*CLASSIFIERS, *own])
+        if results.get(name) is not None
+    }
+    if not (tasks and scores):
+        raise ValueError("it has no accuracies")
+    return FinishedRun(
+        folder=file.parent,
+        config=config,
+        codec=dict(results.get("codec") or {}),
+        processes=int(results.get("processes", 1)),
+        class_names=[str(name) for name in results.get("class_names") or ()],
+        skipped_images=int(results.get("skipped_images", 0)),
+        scores=scores,
+        tasks=tasks,
+        machine={"backend": results.get("backend"), **(results.get("environment") or {})},
+    )
+
+
+def _scores(entry: dict[str, Any], tasks: int) -> Scores:
+    metrics = {name: math.nan if entry[name] is None else float(entry[name]) for name in METRICS}
+    curve = np.array(entry["curve"], dtype=float)
+    if curve.shape != (tasks,):
+        raise ValueError(f"its curve does not fit its {tasks} tasks")
+    if np.isinf([*metrics.values(), *curve]).any():
+        raise ValueError("it has an infinite accuracy")
+    matrix = confusion = None
+    if entry.get("matrix"):
+        matrix = np.full((tasks, tasks), np.nan)
+        for target, row in zip(matrix, entry["matrix"], strict=True):
+            target[: len(row)] = np.array(row, dtype=float)
+    if entry.get("confusion"):
+        confusion = np.nan_to_num(np.array(entry["confusion"], dtype=np.float32))
+        if confusion.shape != (len(confusion), len(confusion)):
+            raise ValueError("its confusion matrix is not square")
+    return Scores(metrics, curve, matrix, confusion)

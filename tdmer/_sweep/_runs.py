@@ -1,0 +1,145 @@
+"""The distinct runs of a sweep, each with its settings and its folder."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tdmer._sweep._file import OPTION, SweepFile, Values, spread_options
+from tdmer.codecs import Raw
+from tdmer.data import DataError
+from tdmer.experiment import (
+    DEFAULT_IMAGES,
+    Budget,
+    Role,
+    Settings,
+    SettingsError,
+    check_codec_settings,
+    fill_codec_defaults,
+    load_settings,
+    merge_sources,
+    names_with,
+    plugins_of,
+    user_path,
+    with_options_parsed,
+    without_effect,
+)
+from tdmer.learners import LEARNERS
+
+_DIGEST_LENGTH = 10
+_LONGEST_WORD = 32
+_LONGEST_LABEL = 100
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    folder: Path
+    preset: str | None
+    values: Values  # on top of the preset
+    settings: Settings
+    choices: Values  # what the grid chose
+
+
+def list_runs(file: SweepFile, flags: Mapping[str, object], folder: Path) -> list[SweepRun]:
+    """In the order in which to start them. Raises for any mistake that shows without the data."""
+    existing = {path.name.rpartition("-")[2]: path for path in sorted(folder.glob("*-*/"))}
+    flags = spread_options(with_options_parsed(flags))
+    runs: dict[str, SweepRun] = {}
+    for choices in file.combinations():
+        values = _merged(file.shared, choices, flags)
+        values.pop("out", None)
+        preset = str(values.pop("preset")) if "preset" in values else None
+        with blaming(choices):
+            values = _simplified(values, load_settings(preset, None, values))
+            settings = load_settings(preset, None, values)
+            check_codec_settings(settings)
+            Budget.of(settings, image_bytes=1)
+        digest = _digest(settings)
+        path = existing.get(digest, folder / f"{_label(preset, settings, choices)}-{digest}")
+        run = SweepRun(path, preset, values, settings, choices)
+        identity = _digest(settings, _ignored(settings))
+        if not runs.setdefault(identity, run).folder.exists() and path.exists():
+            runs[identity] = run  # of runs that come to the same, the one that has begun
+    return _sharers_apart(runs.values())
+
+
+@contextmanager
+def blaming(choices: Values) -> Iterator[None]:
+    """Says which of the grid's combinations a mistake belongs to."""
+    try:
+        yield
+    except (SettingsError, DataError) as error:
+        named = ", ".join(f"{name} = {value!r}" for name, value in choices.items())
+        raise type(error)(f"{error} (in the run with {named or 'no choices'})") from error
+
+
+def _merged(*sources: Mapping[str, object]) -> Values:
+    """One source for `load_settings`, with the options gathered in their table again."""
+    merged = merge_sources(*sources)
+    options = {x.removeprefix(OPTION): merged.pop(x) for x in list(merged) if x.startswith(OPTION)}
+    plugins = [path for source in sources for path in plugins_of(source)]
+    return merged | {name: x for name, x in (("options", options), ("plugins", plugins)) if x}
+
+
+def _ignored(settings: Settings) -> set[str]:
+    return without_effect(settings.config(), LEARNERS[settings.learner].uses_memory)
+
+
+def _simplified(values: Values, settings: Settings) -> Values:
+    """With one spelling of each path, and with defaults for what this run would ignore."""
+    values = dict(values)
+    for name in names_with(Role.PATH):
+        if path := getattr(settings, name):
+            values[name] = str(user_path(path))
+    ignored = _ignored(settings) - {*names_with(Role.NAMES_FOLDER)}
+    if "codec" in ignored:
+        values["codec"] = Raw.name
+    elif settings.codec != Raw.name:  # these have always named the folder of a run with a codec
+        ignored -= {*names_with(Role.COMPRESSION | Role.NEEDS_CODES)}
+    defaults = {name: getattr(Settings, name) for name in ignored - {"codec"}}
+    return values | {name: x for name, x in defaults.items() if getattr(settings, name) != x}
+
+
+def _digest(settings: Settings, without: Collection[str] = ()) -> str:
+    """Settings at their default are left out, so that a new setting renames no folder."""
+    settings = fill_codec_defaults(replace(settings, device=Settings.device))
+    if settings.memory == DEFAULT_IMAGES:
+        settings = replace(settings, memory=None)
+    config = {name: x for name, x in settings.config().items() if name not in without}
+    changed = {name: x for name, x in config.items() if x != getattr(Settings, name)}
+    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _label(preset: str | None, settings: Settings, choices: Values) -> str:
+    words = [preset or settings.dataset, settings.learner, settings.codec]
+    used = spread_options(settings.config())
+    for name in choices:
+        if name in ("preset", "dataset", "learner", "codec", "seed"):
+            continue
+        value = used.get(OPTION + name, used.get(name))
+        name = name.removeprefix(OPTION)
+        if value is True:
+            words.append(name)
+        elif value is not None and value is not False:
+            words.append(
+                f"{name}={Path(str(value)).name if name in names_with(Role.PATH) else value}"
+            )
+    safe = (re.sub(r"[^A-Za-z0-9=+._-]+", "_", word)[:_LONGEST_WORD] for word in words)
+    return f"{'-'.join(safe)[:_LONGEST_LABEL]}-seed{settings.seed}"
+
+
+def _sharers_apart(runs: Iterable[SweepRun]) -> list[SweepRun]:
+    """Runs that may share a first task would wait for each other, so others come between them."""
+    seen: Counter[object] = Counter()
+
+    def turn(run: SweepRun) -> int:
+        x = run.settings
+        group = (x.seed, x.dataset, x.data, str(x.class_order), x.base or x.increment, x.backbone)
+        seen[group] += 1
+        return seen[group]
+
+    return sorted(runs, key=turn)

@@ -1,0 +1,182 @@
+"""Runs as submitit's jobs: on this machine, or on a Slurm cluster."""
+
+import io
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tdmer._sweep._job import Job, Work, python_command
+from tdmer._sweep._state import LOG_FILE
+from tdmer.experiment import SettingsError, require_known
+
+_SUBMITIT_FOLDER = ".submitit"
+_JOB_ID_FILE = ".slurm-job"
+_LONGEST_ARRAY = 1000  # within Slurm's default MaxArraySize
+_YEAR_IN_MINUTES = 365 * 24 * 60
+_DEFAULTS = {"job_name": "tdmer", "time": 240, "max_num_timeout": 100, "stderr_to_stdout": True}
+_SYNONYMS = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
+_TYPES = {
+    **dict.fromkeys(("time", "max_num_timeout", "array_parallelism", "signal_delay_s"), int),
+    **dict.fromkeys(("setup", "teardown", "srun_args"), list),
+    "additional_parameters": dict,
+}
+_TYPE_NAMES = {int: "a whole number", list: "a list of texts", dict: "a table"}
+
+
+def import_submitit() -> Any:
+    try:
+        import submitit
+    except ImportError as error:
+        raise SettingsError(
+            'this executor needs submitit; in a clone of tdmer, run pip install ".[slurm]"'
+        ) from error
+    return submitit
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What submitit calls, and calls again after a preemption or a time-out."""
+
+    work: Work
+    job: Job
+    environment: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
+
+    def __call__(self) -> None:
+        for name, value in self.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if self.work(self.job):
+            raise RuntimeError(f"the run failed; its log is in {self.job.folder}")
+
+    def checkpoint(self) -> Any:
+        """The run's own checkpoint holds its state."""
+        return import_submitit().helpers.DelayedSubmission(self)
+
+
+class LocalSubmission:
+    """One at a time, since the local executor starts at once all that it is given."""
+
+    def __init__(self, work: Work, job: Job) -> None:
+        executor = import_submitit().LocalExecutor(
+            job.folder.parent / _SUBMITIT_FOLDER, python=shlex.join(python_command())
+        )
+        executor.update_parameters(timeout_min=_YEAR_IN_MINUTES, stderr_to_stdout=True)
+        gpus = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}  # it hides them
+        with _errors_into(job.folder / LOG_FILE):  # its controller answers Ctrl-C with a traceback
+            self._job = executor.submit(Submission(work, job, gpus))
+
+    def ending(self) -> str | None:
+        return f"its job ended early; see {self._job.paths.stdout}" if self._job.done() else None
+
+    def stop(self) -> None:
+        self._job.cancel()
+
+
+@contextmanager
+def _errors_into(log: Path) -> Iterator[None]:
+    """For the processes started meanwhile, which inherit this one's standard error."""
+    original = os.dup(2)
+    try:
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def slurm_parameters(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The [slurm] table in SlurmExecutor's names. AutoExecutor's are understood too."""
+    known = sorted(
+        {*import_submitit().SlurmExecutor._valid_parameters(), *_DEFAULTS, *_SYNONYMS, "mem_gb"}
+    )
+    given: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_").removeprefix("slurm_")
+        require_known("key in [slurm]:", name, known)
+        if name == "mem_gb":
+            if type(value) not in (int, float) or not 0 < value < 2**30:
+                raise SettingsError(f"{key} in [slurm] must be a positive number, not {value!r}")
+            name, value = "mem", f"{round(value * 1024)}MB"
+        name = _SYNONYMS.get(name, name)
+        _check_parameter(key, name, value)
+        if name in given:
+            raise SettingsError(f"[slurm] sets {name} twice")
+        given[name] = value
+    # submitit would write --exclusive=False, which sbatch refuses.
+    if given.get("exclusive") is False:
+        del given["exclusive"]
+    # Without this, a cluster with JobRequeue=0 refuses to requeue.
+    given["additional_parameters"] = {"requeue": True} | given.get("additional_parameters", {})
+    return _DEFAULTS | given
+
+
+def _check_parameter(key: str, name: str, value: Any) -> None:
+    kind = _TYPES.get(name)
+    has_non_text = isinstance(value, list) and not all(isinstance(x, str) for x in value)
+    if kind and (type(value) is not kind or has_non_text):
+        unit = " of minutes" if name == "time" else ""
+        raise SettingsError(f"{key} in [slurm] must be {_TYPE_NAMES[kind]}{unit}, not {value!r}")
+    if kind is None and isinstance(value, list | dict):
+        raise SettingsError(f"{key} in [slurm] takes one value, not {value!r}")
+    if name in ("nodes", "ntasks_per_node") and value != 1:
+        raise SettingsError(f"{key} in [slurm] must be 1, since a sweep's run is one process")
+
+
+def slurm_executor(folder: Path, table: Mapping[str, Any]) -> Any:
+    parameters = slurm_parameters(table)
+    if "%" in str(folder.absolute()):
+        raise SettingsError(f"Slurm reads the % in {folder} as a pattern; choose another --out")
+    try:
+        executor = import_submitit().SlurmExecutor(
+            folder / _SUBMITIT_FOLDER,
+            max_num_timeout=parameters.pop("max_num_timeout"),
+            python=shlex.join(python_command()),
+        )
+    except RuntimeError as error:
+        raise SettingsError(
+            "this machine has no srun; submit from a Slurm cluster, or use --executor local"
+        ) from error
+    executor.update_parameters(**parameters)
+    return executor
+
+
+def submit_arrays(executor: Any, work: Work, jobs: Sequence[Job]) -> list[str]:
+    """Gives the arrays' numbers, and notes each job's in its run's folder."""
+    arrays = []
+    for first in range(0, len(jobs), _LONGEST_ARRAY):
+        part = jobs[first : first + _LONGEST_ARRAY]
+        try:
+            with redirect_stderr(io.StringIO()):  # it prints sbatch's complaint, then raises it
+                submitted = executor.submit_array([Submission(work, job) for job in part])
+        except import_submitit().core.utils.FailedJobError as error:
+            raise SettingsError(f"Slurm refused the jobs: {error}") from error
+        for job, slurm_job in zip(part, submitted, strict=True):
+            job.folder.mkdir(exist_ok=True)
+            (job.folder / _JOB_ID_FILE).write_text(slurm_job.job_id)
+        arrays.append(submitted[0].job_id.partition("_")[0])
+    return arrays
+
+
+def find_in_queue(folders: Sequence[Path]) -> dict[Path, bool]:
+    """The folders whose jobs Slurm still has, and whether each is running."""
+    submitted = {x: (x / _JOB_ID_FILE).read_text() for x in folders if (x / _JOB_ID_FILE).exists()}
+    if not submitted or not shutil.which("squeue"):  # the folder was copied off the cluster
+        return {}
+    answer = subprocess.run(
+        ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i %T"],
+        capture_output=True,
+        text=True,
+    )
+    if answer.returncode:
+        raise OSError(f"squeue cannot say which runs are queued: {answer.stderr.strip()}")
+    states = dict(line.split()[:2] for line in answer.stdout.splitlines() if line.strip())
+    return {x: states[job] == "RUNNING" for x, job in submitted.items() if job in states}

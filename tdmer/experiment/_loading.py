@@ -1,0 +1,86 @@
+"""Makes one request from a preset or a finished run, a settings file and flags."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._settings import (
+    PRESETS,
+    Settings,
+    load_plugins,
+    merge_sources,
+    plugins_of,
+    preset_values,
+    read_settings_file,
+    with_one_spelling,
+    with_options_parsed,
+)
+from tdmer.experiment._store import inherited_settings, without_inherited
+from tdmer.learners import LEARNERS
+from tdmer.models import TIMM_PREFIX, find_backbone
+
+_USUAL_BACKBONES = [f"resnet{depth}" for depth in (8, 18, 20, 32, 44, 56, 110)]
+
+
+def load_settings(
+    preset: str | None = None, file: Path | None = None, flags: Mapping[str, object] | None = None
+) -> Settings:
+    """The checked settings. This also runs the plugins that the file and the flags name."""
+    from_file = read_settings_file(file) if file is not None else {}
+    flags = with_options_parsed(flags or {})
+    file_preset = from_file.pop("preset", None)
+    if preset is None and file_preset is not None:
+        preset = str(file_preset)
+    if preset is not None:
+        require_known("preset", preset, PRESETS)
+
+    plugins = [path for source in (from_file, flags) for path in plugins_of(source)]
+    load_plugins(plugins)
+    from_file, flags = with_one_spelling(from_file), with_one_spelling(flags)
+    base = _base_values(preset, from_file | flags)
+    if (from_file | flags).get("from_run") is not None:
+        from_file, flags = without_inherited(from_file), without_inherited(flags)
+    merged = merge_sources(base, from_file, flags)
+    merged["plugins"] = list(dict.fromkeys(plugins)) or None  # never those of a stored run
+    settings = Settings(**merged)
+    _check_backbone(settings.backbone)
+    if settings.from_run is not None:
+        _check_codec_kept(settings, base.get("options"))
+    if settings.tensorboard and find_spec("tensorboard") is None:
+        raise SettingsError('tensorboard is not installed; run pip install ".[tensorboard]"')
+    return settings
+
+
+def _base_values(preset: str | None, given: Mapping[str, object]) -> Mapping[str, object]:
+    """The preset, or the settings of the run that this one continues."""
+    if (from_run := given.get("from_run")) is None:
+        return preset_values(preset, given) if preset else {}
+    if preset is not None:
+        raise SettingsError(f"--from takes its settings from {from_run}; drop the preset")
+    return inherited_settings(str(from_run), given)
+
+
+def _check_codec_kept(settings: Settings, inherited_options: Any) -> None:
+    """The inherited memory goes on with its own codec, whatever the options say."""
+    before = replace(settings, options=inherited_options).make_codec()
+    if settings.make_codec() != before:
+        raise SettingsError(
+            f"the codec comes from {settings.from_run}, as {before}; drop its options"
+        )
+
+
+def _check_backbone(name: str | None) -> None:
+    """Finds a misspelt name before the data is opened, which may take a download."""
+    known = [*_USUAL_BACKBONES, *(x.own_backbone for x in LEARNERS.values() if x.own_backbone)]
+    if name is None or name in known or name.startswith(TIMM_PREFIX):
+        return
+    try:
+        find_backbone(name, image_shape=(3, 32, 32))
+    except ValueError as error:
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f". Did you mean {nearest[0]!r}?" if nearest else ""
+        raise SettingsError(f"{error}{hint}") from error

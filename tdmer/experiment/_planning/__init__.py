@@ -1,0 +1,19 @@
+"""Turns the settings and the data into a plan: tasks, network, codec, budget and updates."""
+
+from tdmer.experiment._planning._classes import count_images, find_class_order
+from tdmer.experiment._planning._compression import (
+    as_chosen_earlier,
+    check_codec_settings,
+    fill_codec_defaults,
+)
+from tdmer.experiment._planning._forecast import Forecast, forecast, own_stages, refuse_download
+from tdmer.experiment._planning._machine import MOST_DEFAULT_WORKERS, find_device
+from tdmer.experiment._planning._network import Network, grow, load_weights
+from tdmer.experiment._planning._plan import Plan, Training
+from tdmer.experiment._planning._planner import complete_plan, make_plan, open_request
+from tdmer.experiment._planning._tasks import (
+    as_learner_sees,
+    held_out_count,
+    make_tasks,
+    spans_ending_at,
+)

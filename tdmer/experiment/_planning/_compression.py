@@ -1,0 +1,155 @@
+"""How a run compresses its exemplars, from its settings and a sample of its images."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from torch import Tensor
+
+from tdmer.codecs import CIM, CODECS, Codec, Dial, Raw, at_ratio, sample_positions
+from tdmer.data import Dataset, find_classes
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._planning._auto import AUTO_CODEC, Sample, choose_automatically, left_to_auto
+from tdmer.experiment._settings import (
+    AUTO,
+    CODEC_OPTIONS,
+    DECLARATIONS,
+    Settings,
+    dialled_option,
+    parameters_of,
+)
+from tdmer.learners import Learner
+from tdmer.models import has_activation_maps
+from tdmer.ops import ImageShape, image_shape
+
+_MEASURED_IMAGES = 32
+
+
+@dataclass(frozen=True)
+class Compression:
+    """From `raw_fraction` on, each field is the setting of its name."""
+
+    codec: Codec
+    code_bytes: float  # what a code usually takes
+    candidates: tuple[Codec, ...]  # if the first task's network is to choose another codec
+
+    raw_fraction: float
+    max_error: float | None  # None for no limit
+    herd_coded: bool
+    adaptive_share: float
+    decoded_share: float
+
+    @classmethod
+    def of(cls, settings: Settings, shape: ImageShape, sample: Sample | None) -> "Compression":
+        """`sample` is None for a run that has no task left."""
+        codec = settings.make_codec()
+        code_bytes = _usual_code_bytes(codec, shape, sample) if sample else 1
+        candidates = codec._candidates() if settings.mrdc else ()
+        return settings.part(cls, codec=codec, code_bytes=code_bytes, candidates=candidates)
+
+
+def check_codec_settings(settings: Settings) -> None:
+    """A raw memory ignores them all, so that one file can serve a codec and its baseline."""
+    if settings.codec == Raw.name:
+        return
+    name = AUTO_CODEC if settings.codec == AUTO else settings.codec
+    is_open = settings.ratio is None and settings.quality is None
+    if settings.mrdc and not (CODECS[name]._candidates() and is_open):
+        owners = " or ".join(x for x, codec in CODECS.items() if codec._candidates())
+        raise SettingsError(
+            f"mrdc chooses the quality of --codec {owners}, and takes no ratio or quality"
+        )
+    for option in CODEC_OPTIONS:
+        if getattr(settings, option) is not None and option not in parameters_of(CODECS[name]):
+            owners = " or ".join(x for x, codec in CODECS.items() if option in parameters_of(codec))
+            raise SettingsError(
+                f"{option} is no setting of the {settings.codec} codec; "
+                f"drop it, or give --codec {owners}"
+            )
+    replace(settings, codec=name).make_codec()
+
+
+def check_network_suits_codec(learner: Learner, settings: Settings) -> None:
+    codec = CODECS.get(settings.codec)
+    if codec and codec._wants_boxes and not has_activation_maps(learner):
+        raise SettingsError(
+            f"{codec.name} needs a network that pools feature maps; use --codec {CIM.name}"
+        )
+
+
+def fill_codec_defaults(settings: Settings) -> Settings:
+    """Fills in all that does not depend on the images."""
+    if settings.codec == AUTO:
+        return settings
+    defaults: dict[str, Any] = {name: declared.usual for name, declared in DECLARATIONS.items()}
+    defaults["max_error"] = CODECS[settings.codec]._usual_max_error
+    if settings.mrdc:
+        defaults["adaptive_share"] = 0.0  # MRDC leaves new images as they are
+    elif settings.ratio is None:
+        codec = settings.make_codec()
+        defaults |= {name: getattr(codec, name, None) for name in CODEC_OPTIONS}
+    return replace(settings, **{x: y for x, y in defaults.items() if getattr(settings, x) is None})
+
+
+def choose_codec(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:
+    """Fills in what `--codec auto` or a ratio comes to on these images."""
+    if settings.codec == AUTO:
+        settings = fill_codec_defaults(choose_automatically(settings, needed_ratio, sample))
+    return _reach_ratio(settings, sample)
+
+
+def as_chosen_earlier(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
+    """A resumed run keeps what auto or a ratio came to, though the rule or the data may change."""
+    names: list[str] = []
+    if settings.codec == AUTO and earlier.get("left_to_auto"):
+        names = left_to_auto(settings)
+        settings = replace(settings, left_to_auto=names)
+    elif settings.ratio is not None and settings.ratio == earlier.get("ratio"):
+        names = [name for name in CODEC_OPTIONS if getattr(settings, name) is None]
+        if (option := dialled_option(settings)) in (options := earlier.get("options") or {}):
+            settings = replace(
+                settings, options={option: options[option]} | (settings.options or {})
+            )
+    chosen: dict[str, Any] = {name: earlier.get(name) for name in names}
+    return replace(settings, **chosen)
+
+
+def _reach_ratio(settings: Settings, sample: Sample) -> Settings:
+    """With the rank, quality or side that gives the settings' ratio on the sample."""
+    if settings.ratio is None or settings.codec == Raw.name:
+        return settings
+    try:
+        codec = at_ratio(settings.make_codec(), sample(), settings.ratio)
+    except (ValueError, ImportError) as error:
+        raise SettingsError(str(error)) from error
+    dial = cast(Dial, codec._dial(image_shape(sample()))).parameter
+    options = settings.options or {}
+    found = getattr(codec, dial)
+    given = getattr(settings, dial) if dial in CODEC_OPTIONS else options.get(dial)
+    if given not in (None, found):
+        raise SettingsError(
+            f"a ratio of {settings.ratio:g} needs {dial} {found}, not {given}; give one of them"
+        )
+    change: dict[str, Any] = (
+        {dial: found} if dial in CODEC_OPTIONS else {"options": options | {dial: found}}
+    )
+    return replace(settings, **change)
+
+
+def _usual_code_bytes(codec: Codec, shape: ImageShape, sample: Sample) -> float:
+    """Also finds out, before any training, whether the codec can store these images."""
+    try:
+        size = codec._code_bytes(shape)
+        images = sample()[:: max(1, len(sample()) // (1 if size else _MEASURED_IMAGES))]
+        codes = codec._encode(images)
+        codec._decode(codes.narrow(0, 1), shape, None)
+        return codes.nbytes / len(images)
+    except (ValueError, ImportError) as error:
+        raise SettingsError(str(error)) from error
+
+
+def read_sample(dataset: Dataset, classes: Sequence[int]) -> Tensor:
+    """Training images from all over these classes, on the CPU."""
+    rows, _ = find_classes(dataset.train, classes)
+    return dataset.train.read(rows[sample_positions(len(rows), math.prod(dataset.image_shape))])

@@ -1,0 +1,63 @@
+"""Tells whether a resumed run still has the images that it began with."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tdmer.data import DataError, Dataset, EncodedSplit, Split, some
+from tdmer.experiment._store import Fingerprint
+
+
+def take_fingerprint(dataset: Dataset, order: Sequence[int]) -> Fingerprint:
+    """From the checksums that checking the images left. Without those it has only the counts."""
+
+    def of(split: Split) -> list[list[int]]:
+        classes = split.classes.numpy()
+        sizes = np.bincount(classes, minlength=len(dataset.class_names))
+        checksums = split.checksums if isinstance(split, EncodedSplit) else None
+        if checksums is None:
+            return [[int(sizes[x]), 0] for x in order]
+        parts = np.split(checksums[classes.argsort(kind="stable")], sizes.cumsum()[:-1])
+        return [[int(sizes[x]), zlib.crc32(parts[x].astype("<u4").tobytes())] for x in order]
+
+    return {"training": of(dataset.train), "test": of(dataset.test)}
+
+
+def check_unchanged(
+    before: Fingerprint, now: Fingerprint, names: Sequence[str], learnt: int
+) -> list[str]:
+    """Refuses a change that would mix two data sets, and returns warnings for the others.
+
+    The first `learnt` labels no longer need their training images, and may lose all their tests.
+    """
+    faults, spent, untested = [], [], []
+    for kind in ("training", "test"):
+        for label, (old, new) in enumerate(zip(before[kind], now[kind], strict=True)):
+            name = repr(names[label])
+            if old == new:
+                continue
+            if label < learnt and kind == "training":
+                spent.append(name)
+            elif label < learnt and new[0] == 0:
+                untested.append(name)
+            elif old[0] != new[0]:
+                faults.append(f"class {name} has {new[0]} {kind} images, but had {old[0]}")
+            else:
+                faults.append(f"class {name} has replaced, edited or reordered {kind} images")
+    if faults:
+        raise DataError(
+            f"the data has changed since this run began: {some(faults)}; "
+            "restore the images, or start again with another --out"
+        )
+    warnings = []
+    if spent:
+        warnings.append(
+            f"the training images of {some(spent)} have changed or gone; "
+            "they have been learnt, and are not needed again"
+        )
+    if untested:
+        warnings.append(
+            f"the test images of {some(untested)} have gone; later accuracies leave them out"
+        )
+    return warnings

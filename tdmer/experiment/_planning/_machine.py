@@ -1,0 +1,51 @@
+"""The choices that depend on the machine: the device, the precision and the workers."""
+
+import os
+
+import torch
+
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._processes import local_rank
+from tdmer.models import is_cifar_resnet
+from tdmer.ops import CPU_LEVELS, backend_name
+
+MOST_DEFAULT_WORKERS = 8
+
+
+def find_device(name: str) -> torch.device:
+    """Under torchrun, each process takes the GPU of its own number."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise SettingsError(f"unknown device {name!r}; use cpu, cuda or cuda:N")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index is not None and local_rank() is not None:
+        raise SettingsError(f"several processes cannot share {name}; use --device cuda")
+    index = device.index or local_rank() or 0
+    if index >= torch.cuda.device_count():
+        raise SettingsError(
+            f"there is no device 'cuda:{index}': torch sees {torch.cuda.device_count()} GPUs; "
+            "use --device cpu, or see tdmer doctor"
+        )
+    return torch.device("cuda", index)
+
+
+def best_precision(device: torch.device, backbone: str) -> str:
+    """bf16 where the hardware multiplies in it, unless the CPU's fused float32 kernel is faster."""
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        is_fused = is_cifar_resnet(backbone) and backend_name(device) in CPU_LEVELS
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() and not is_fused
+    return "bf16" if has_bf16 else "fp32"
+
+
+def default_workers() -> int:
+    """One for each core that this process has to itself."""
+    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min(MOST_DEFAULT_WORKERS, share)

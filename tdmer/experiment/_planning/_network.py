@@ -1,0 +1,86 @@
+"""Builds a run's learner, and grows it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from keyword import iskeyword
+from typing import Any
+
+import torch
+
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._seeds import derive_seed, seeded
+from tdmer.experiment._settings import Settings
+from tdmer.experiment._store import Lineage
+from tdmer.learners import LEARNERS, Learner, Setup, Task
+from tdmer.models import Stem, find_backbone
+from tdmer.ops import Batch, ImageShape
+
+
+@dataclass(frozen=True)
+class Network:
+    """How to build the learner. But for `arguments`, each field is the setting of its name."""
+
+    learner: str
+    arguments: dict[str, Any]
+    backbone: str
+    stem: Stem | None  # None for a backbone without a choice
+    pretrained: bool
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Network":
+        return settings.part(cls, arguments=settings.learner_arguments())
+
+    def build(self, lineage: Lineage, device: torch.device) -> Learner:
+        shape = lineage.image_shape
+
+        def make_backbone(**variant: bool) -> torch.nn.Module:
+            stem = self.stem or "3x3"
+            make = find_backbone(
+                self.backbone, image_shape=shape, stem=stem, pretrained=self.pretrained
+            )
+            return make(**variant)
+
+        setup = Setup(make_backbone, shape, lineage.dataset, lineage.planned_classes)
+        try:
+            with seeded(derive_seed(self.seed, "model"), device):
+                return LEARNERS[self.learner](setup, **self.arguments)
+        except ValueError as error:
+            raise SettingsError(str(error)) from error
+
+
+@torch.no_grad()
+def blank_extras(
+    learner: Learner, first: Task, shape: ImageShape, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """One row of zeros for each extra that a fresh learner stores. This grows the learner."""
+    if type(learner).exemplar_extras is Learner.exemplar_extras:
+        return {}
+    grow(learner, first, 0, device)
+    extras = learner.exemplar_extras(learner.eval()(torch.zeros(2, *shape, device=device)))
+    for name, rows in extras.items():
+        if not name.isidentifier() or name[0] == "_" or iskeyword(name) or hasattr(Batch, name):
+            raise SettingsError(
+                f"an extra becomes a field of the batch, so {name!r} cannot name it"
+            )
+        if rows.shape[:1] != (2,):
+            raise SettingsError(f"the extra {name!r} must have one row for each image")
+    return {name: torch.zeros_like(rows[:1]) for name, rows in extras.items()}
+
+
+def grow(learner: Learner, task: Task, seed: int, device: torch.device) -> None:
+    """New weights are drawn on the CPU, so that they are the same for every device."""
+    if task.new_classes:
+        with seeded(derive_seed(seed, task.index, "growth"), device):
+            learner.grow(task)
+    learner.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def load_weights(learner: Learner, weights: Mapping[str, torch.Tensor], name: str) -> None:
+    try:
+        learner.load_state_dict(weights)
+    except RuntimeError as error:
+        raise SettingsError(
+            f"the stored weights do not fit the learner {name!r} as it is now; restore its code "
+            f"and options, or start again. {' '.join(str(error).split())[:300]}"
+        ) from error

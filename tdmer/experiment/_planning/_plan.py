@@ -1,0 +1,132 @@
+"""A plan: all that a run will do, with no gap and no `auto` left."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tdmer.codecs import Codec
+from tdmer.data import Dataset
+from tdmer.experiment._planning._compression import Compression
+from tdmer.experiment._planning._network import Network
+from tdmer.experiment._planning._recipe import Recipe
+from tdmer.experiment._planning._tasks import as_learner_sees, held_out_count
+from tdmer.experiment._settings import Budget, Settings
+from tdmer.experiment._store import Inventory, Lineage
+from tdmer.learners import LEARNERS, POOLS, Learner, Stage, Task
+from tdmer.memory import ReplayMemory, plan_quota, saves_bytes
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the training loop needs to know. Each field is the setting of its name."""
+
+    seed: int
+    batch_size: int
+    precision: Literal["fp32", "bf16"]
+    augment: str
+    lambda1: float
+    lambda2: float
+    equal_updates: bool
+    sync_bn: bool
+    compile: bool
+    cuda_graphs: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Settings  # as the user gave it; only settings that have no gap are read from it
+    config: dict[str, Any]  # all settings as they were resolved, for the record
+    dataset: Dataset
+    class_order: list[int]  # the data set's class for each label
+    inventory: Inventory
+    lineage: Lineage
+    tasks: list[Task]
+    network: Network
+    recipe: Recipe
+    training: Training
+    compression: Compression
+    budget: Budget | None  # None for a learner without a memory
+    extras: dict[str, Tensor]  # one row of zeros for each extra that the learner stores
+    device: torch.device
+    workers: int
+    warnings: tuple[str, ...]  # to show when the run starts
+
+    @property
+    def own_tasks(self) -> list[Task]:
+        """The tasks that were not learnt by the run that `--from` names."""
+        return self.tasks[len(self.lineage.inherited) :]
+
+    @property
+    def extra_bytes(self) -> int:
+        """What the learner's extras add to each exemplar."""
+        return sum(row.nbytes for row in self.extras.values())
+
+    def new_learner(self) -> Learner:
+        return self.network.build(self.lineage, self.device)
+
+    def new_memory(self, codec: Codec | None = None) -> ReplayMemory | None:
+        if self.budget is None:
+            return None
+        return ReplayMemory(
+            budget_bytes=None if self.budget.per_class else self.budget.nbytes,
+            bytes_per_class=self.budget.nbytes if self.budget.per_class else None,
+            codec=codec or self.compression.codec,
+            raw_fraction=self.compression.raw_fraction,
+            max_error=self.compression.max_error,
+            herd_coded=self.compression.herd_coded,
+            seed=self.training.seed,
+            device=self.device,
+        )
+
+    def stages(self, learner: Learner, task: Task) -> list[Stage]:
+        """The task's stages in the order in which they run, with their final schedules."""
+        stages = self.recipe.apply(learner.stages(as_learner_sees(task, self.tasks)))
+        return sorted(stages, key=lambda stage: POOLS.index(stage.pool))
+
+    def adaptive_copies(self, task: Task) -> int:
+        """How many decoded copies of new images join each of the task's epochs."""
+        codec, raw_fraction = self.compression.codec, self.compression.raw_fraction
+        is_smaller = saves_bytes(codec, self.dataset.image_shape)
+        if codec.lossless or self.budget is None or not is_smaller or raw_fraction == 1:
+            return 0
+        return round(self.compression.adaptive_share * task.images)
+
+    def epoch_length(self, task: Task, stage: Stage) -> int:
+        """Images in an epoch: exact with equal updates, otherwise as if the memory were full."""
+        as_raw = self.training.equal_updates
+        if stage.pool == "memory":
+            return sum(map(sum, self.expected_exemplars(task.seen_classes, as_raw)))
+        sizes = [*map(sum, self.expected_exemplars(task.old_classes, as_raw)), *task.class_sizes]
+        if LEARNERS[self.network.learner].keeps_all_data:
+            sizes += self.inventory.class_sizes[: task.old_classes]
+        else:
+            sizes.append(sum(task.revisited.values()))
+        held_out = sum(held_out_count(size, stage.held_out) for size in sizes[: task.seen_classes])
+        if stage.pool == "held-out":
+            return held_out
+        return sum(sizes) - held_out + (0 if as_raw else self.adaptive_copies(task))
+
+    def expected_exemplars(self, classes: int, as_raw: bool = False) -> list[tuple[int, int]]:
+        """The raw and coded exemplars of the first `classes`, in this memory or in a raw one."""
+        if self.budget is None or classes == 0:
+            return [(0, 0)] * classes
+        class_bytes, shape = self.budget.class_bytes(classes), self.dataset.image_shape
+        extra, compression = self.extra_bytes, self.compression
+        raw, coded = max(1, class_bytes // (math.prod(shape) + extra)), 0
+        if not as_raw:
+            quota = plan_quota(
+                class_bytes, shape, compression.codec, compression.raw_fraction, extra
+            )
+            raw, coded = quota.raw, int(quota.room / (compression.code_bytes + extra))
+        sizes = self.inventory.class_sizes[:classes]
+        return [(min(size, raw), min(max(0, size - raw), coded)) for size in sizes]
+
+    def forward_passes(self, task: Task) -> tuple[int, int]:
+        """About how many images the network sees for herding, and how many for scoring."""
+        exemplars = sum(map(sum, self.expected_exemplars(task.seen_classes)))
+        seen = torch.tensor(self.class_order[: task.seen_classes])
+        tests = int(torch.isin(self.dataset.test.classes, seen).sum())
+        return task.images if self.budget else 0, 2 * exemplars + tests  # with their mirror images

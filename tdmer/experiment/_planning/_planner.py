@@ -1,0 +1,248 @@
+"""Makes a plan in two steps: `open_request` is quick, and `complete_plan` reads the images."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from tdmer.data import DATASETS, DataError, DataOptions, Dataset, check_images, with_validation
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._planning._auto import needed_ratio
+from tdmer.experiment._planning._classes import (
+    check_revisited,
+    count_images,
+    find_class_order,
+    relabel,
+    take_inventory,
+    with_new_classes,
+)
+from tdmer.experiment._planning._compression import (
+    Compression,
+    check_codec_settings,
+    check_network_suits_codec,
+    choose_codec,
+    fill_codec_defaults,
+    read_sample,
+)
+from tdmer.experiment._planning._fingerprint import check_unchanged, take_fingerprint
+from tdmer.experiment._planning._machine import best_precision, default_workers, find_device
+from tdmer.experiment._planning._network import Network, blank_extras
+from tdmer.experiment._planning._plan import Plan, Training
+from tdmer.experiment._planning._recipe import Recipe
+from tdmer.experiment._planning._tasks import check_task_sizes, label_spans, make_tasks, revisiting
+from tdmer.experiment._planning._warnings import warnings_about
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._settings import AUTO, DEFAULT_IMAGES, Budget, Settings
+from tdmer.experiment._store import Checkpoint, Inventory, Lineage, check_parent, read_finished
+from tdmer.learners import LEARNERS, Task
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request whose data set has been opened, and whose defaults have been filled in.
+
+    Only what `--codec auto` or a ratio chooses is still open, since that depends on the images.
+    """
+
+    request: Settings
+    filled: Settings
+    processes: ProcessGroup
+    device: torch.device
+    options: DataOptions
+    dataset: Dataset
+    order: list[int]  # the data set's class for each label
+    lineage: Lineage
+    earlier: Inventory | None  # of the run that is being resumed
+    inherited_sizes: list[int]  # training images by label, of the run that `--from` names
+
+
+def make_plan(request: Settings, processes: ProcessGroup | None = None) -> Plan:
+    """Raises SettingsError or DataError for all that can be known to fail before training."""
+    return complete_plan(open_request(request, processes or ProcessGroup(), None))
+
+
+def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint | None) -> Draft:
+    device = find_device(request.device)
+    # These mistakes should not have to wait for a download.
+    if request.cuda_graphs and (device.type != "cuda" or processes.size > 1):
+        raise SettingsError("cuda_graphs needs one process on one GPU; drop it")
+    check_codec_settings(request)
+    Budget.of(request, image_bytes=1)
+
+    earlier = resumed.inventory if resumed else None
+    options = _data_options(request, earlier)
+    if request.from_run is None:
+        dataset = _open_dataset(request, options, processes)
+        order = find_class_order(request.class_order, dataset.class_names)
+        filled = _fill_defaults(fill_codec_defaults(request), dataset, len(order), device)
+        order, sizes = order[: filled.classes], []
+        lineage = Lineage.first(request.dataset, dataset, order)
+    else:
+        parent, lineage = read_finished(request.from_run)
+        dataset = _open_dataset(request, replace(options, learnt=lineage.class_names), processes)
+        if resumed and resumed.lineage:
+            check_parent(parent, resumed, request.from_run)
+            lineage = resumed.lineage
+        else:
+            lineage = lineage.handed_on([task.classes for task in parent.finished])
+            lineage = with_new_classes(lineage, dataset.class_names, request)
+        dataset, sizes = relabel(dataset, lineage), parent.inventory.class_sizes
+        order = list(range(len(lineage.class_names)))
+        new_classes = max(1, len(order) - lineage.inherited_classes)  # which `base` counts
+        filled = _fill_defaults(request, dataset, new_classes, device)
+        filled = replace(filled, classes=request.classes)
+    return Draft(
+        request, filled, processes, device, options, dataset, order, lineage, earlier, sizes
+    )
+
+
+def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
+    """Checks the images, and chooses the codec. A resumed run has finished `tasks_done` tasks."""
+    settings, order, lineage = draft.filled, draft.order, draft.lineage
+    image_bytes, is_new = math.prod(draft.dataset.image_shape), draft.earlier is None
+    budget = Budget.of(settings, image_bytes) if LEARNERS[settings.learner].uses_memory else None
+    network = Network.of(settings)
+    learner = network.build(lineage, draft.device)  # before the slow check of the images
+    check_network_suits_codec(learner, settings)
+    warnings = warnings_about(settings, draft.options, draft.dataset, lineage, draft.processes.size)
+    warnings += check_task_sizes(settings, lineage)
+
+    tasks_done = max(tasks_done, len(lineage.inherited))
+    dataset, inventory, tasks, changes = _read_tasks(draft, budget, tasks_done)
+    # A resumed run may have lost its first task's images, so the next task's are the sample.
+    labels = [x for task in tasks[tasks_done:][:1] for x in (*task.revisited, *task.labels)]
+    sample = cache(lambda: read_sample(dataset, [order[label] for label in labels]))
+    if is_new:
+        needed = needed_ratio(inventory.class_sizes, image_bytes, budget)
+        settings = choose_codec(settings, needed, sample)
+    compression = Compression.of(settings, dataset.image_shape, sample if labels else None)
+    extras = blank_extras(learner, tasks[0], lineage.image_shape, draft.device)
+    plan = Plan(
+        request=draft.request,
+        config=settings.config(),
+        dataset=dataset,
+        class_order=order,
+        inventory=inventory,
+        lineage=lineage,
+        tasks=tasks,
+        network=network,
+        recipe=settings.part(Recipe),
+        training=settings.part(Training),
+        compression=compression,
+        budget=budget,
+        extras=extras,
+        device=draft.device,
+        workers=draft.options.workers,
+        warnings=(*warnings, *changes) if draft.processes.leads else (),
+    )
+    if budget is not None and is_new:
+        exemplar_bytes = min(compression.code_bytes, image_bytes) + plan.extra_bytes
+        _check_budget(budget, len(order), exemplar_bytes, settings)
+    return plan
+
+
+def _read_tasks(
+    draft: Draft, budget: Budget | None, tasks_done: int
+) -> tuple[Dataset, Inventory, list[Task], list[str]]:
+    """The sound images, their counts, the tasks, and warnings about data that has changed."""
+    order, lineage, earlier = draft.order, draft.lineage, draft.earlier
+    left_out = earlier.skipped if earlier else ()
+    dataset, skipped = check_images(draft.dataset, order, draft.options, left_out)
+    counts, fingerprint = count_images(dataset, order), take_fingerprint(dataset, order)
+    if not draft.processes.agree_on([list(dataset.class_names), fingerprint]):
+        raise DataError("the machines' copies of the data differ; give each the same files")
+
+    spans = label_spans(draft.filled, lineage)
+    is_done = tasks_done == len(spans)
+    revisits = bool(lineage.inherited) and tasks_done == len(lineage.inherited)
+    first_needed = len(order)  # the first label whose training images will be read
+    if not is_done:
+        keeps_all_data = LEARNERS[draft.filled.learner].keeps_all_data
+        first_needed = 0 if keeps_all_data else spans[tasks_done].start
+    warnings = []
+    if earlier and earlier.fingerprint and not is_done:
+        learnt = 0 if revisits else first_needed
+        warnings = check_unchanged(earlier.fingerprint, fingerprint, lineage.class_names, learnt)
+    inventory = take_inventory(
+        dataset, order, skipped, fingerprint, earlier, first_needed, draft.inherited_sizes
+    )
+    tasks = make_tasks(spans, inventory.class_sizes, budget, math.prod(dataset.image_shape))
+    if revisits:
+        tasks[tasks_done] = revisiting(tasks[tasks_done], *counts)
+        check_revisited(inventory, draft.inherited_sizes, counts[0])
+    return dataset, inventory, tasks, warnings
+
+
+def _data_options(settings: Settings, earlier: Inventory | None) -> DataOptions:
+    return DataOptions(
+        folder=None if settings.data is None else Path(settings.data).expanduser(),
+        image_size=settings.image_size,
+        holdout=settings.holdout,
+        skip_damaged=settings.skip_damaged,
+        workers=default_workers() if settings.workers is None else settings.workers,
+        class_names=earlier.class_names if earlier else None,
+        layout=earlier.layout if earlier else None,
+        labels=None if settings.labels is None else Path(settings.labels).expanduser(),
+        label_column=None if settings.label_column is None else str(settings.label_column),
+        class_depth=settings.class_depth,
+        test_split=settings.test_split,
+    )
+
+
+def _open_dataset(settings: Settings, options: DataOptions, processes: ProcessGroup) -> Dataset:
+    """The leader goes first, so that one process downloads."""
+    opened: list[Dataset] = []
+    processes.from_leader(lambda: opened.append(DATASETS[settings.dataset](options)))
+    dataset = opened[0] if opened else DATASETS[settings.dataset](options)
+    return with_validation(dataset, settings.validation) if settings.validation else dataset
+
+
+def _fill_defaults(
+    settings: Settings, dataset: Dataset, available: int, device: torch.device
+) -> Settings:
+    learner, side = LEARNERS[settings.learner], dataset.image_shape[-1]
+    classes = settings.classes or available
+    if classes > available:
+        raise SettingsError(f"classes is {classes}, but the class order has only {available}")
+    if settings.base > classes:
+        raise SettingsError(f"base is {settings.base}, but only {classes} classes are learnt")
+    if settings.image_size not in (None, side):
+        raise SettingsError(
+            f"image_size is {settings.image_size}, but {settings.dataset} comes only at {side}"
+        )
+    own = learner.own_backbone
+    if own and (settings.backbone not in (None, own) or settings.pretrained):
+        raise SettingsError(
+            f"{settings.learner} builds its own {own}; drop backbone and pretrained"
+        )
+    backbone = own or settings.backbone or ("resnet32" if side <= 32 else "resnet18")
+    if settings.stem is not None and backbone != "resnet18":
+        raise SettingsError(f"stem is a setting of resnet18, not of {backbone}")
+    usual_stem = "3x3" if side <= 32 else "3x3-pool" if side <= 64 else "7x7"
+    return replace(
+        settings,
+        classes=classes,
+        image_size=side,
+        memory=DEFAULT_IMAGES if settings.memory is settings.memory_per_class else settings.memory,
+        backbone=backbone,
+        stem=settings.stem or (usual_stem if backbone == "resnet18" else None),
+        batch_size=settings.batch_size or learner.default_batch_size,
+        augment=settings.augment or learner.default_augment,
+        precision=best_precision(device, backbone)
+        if settings.precision == AUTO
+        else settings.precision,
+        device=device.type,  # so that a run may resume on another GPU
+    )
+
+
+def _check_budget(budget: Budget, classes: int, exemplar_bytes: float, settings: Settings) -> None:
+    class_bytes = budget.class_bytes(classes)
+    if class_bytes < exemplar_bytes:
+        flag = "--memory-per-class" if budget.per_class else "--memory"
+        remedy = "learn fewer, with --classes" if settings.from_run else f"raise {flag}"
+        raise SettingsError(
+            f"the memory leaves each of {classes} classes {class_bytes:,} bytes, "
+            f"too few for one {settings.codec} exemplar; {remedy}"
+        )

@@ -1,0 +1,70 @@
+"""A run's tasks, those that it inherited included."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from tdmer.data import DataError, split_into_tasks
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._settings import Budget, Settings
+from tdmer.experiment._store import Lineage
+from tdmer.learners import LEARNERS, Task
+
+
+def held_out_count(images: int, wanted: int) -> int:
+    """How many of a class's images are held out. At least half are left to train on."""
+    return min(wanted, images // 2)
+
+
+def spans_ending_at(ends: Sequence[int]) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([0, *ends])]
+
+
+def label_spans(settings: Settings, lineage: Lineage) -> list[range]:
+    """Each task's new labels. A task that only adds to old classes has none."""
+    old = lineage.inherited_classes
+    own = split_into_tasks(len(lineage.class_names) - old, settings.base, settings.increment)
+    return spans_ending_at([*lineage.inherited, *(old + span.stop for span in own)])
+
+
+def check_task_sizes(settings: Settings, lineage: Lineage) -> list[str]:
+    """Warns of a task that would teach nothing, and refuses it under `--from`."""
+    fewest, spans = LEARNERS[settings.learner]._fewest_new_classes, label_spans(settings, lineage)
+    for number, span in enumerate(spans, 1):
+        if len(span) < fewest and number > len(lineage.inherited) and len(spans) > 1:
+            fault = (
+                f"{settings.learner} learns a task's classes only against each other, so each task "
+                f"needs at least {fewest} new ones, but task {number} has {len(span)}; "
+                "change --increment, --base or --classes"
+            )
+            if lineage.inherited:
+                raise SettingsError(fault)
+            return [fault]
+    return []
+
+
+def make_tasks(
+    spans: Sequence[range], sizes: Sequence[int], budget: Budget | None = None, image_bytes: int = 1
+) -> list[Task]:
+    tasks = []
+    for index, labels in enumerate(spans):
+        old = labels.start
+        nominal = budget.class_bytes(old) // image_bytes if budget and old else 0
+        tasks.append(Task(index, old, tuple(sizes[old : labels.stop]), nominal_exemplars=nominal))
+    return tasks
+
+
+def revisiting(task: Task, train_sizes: Sequence[int], test_sizes: Sequence[int]) -> Task:
+    """The first task after the inherited ones, which takes the old classes' further images."""
+    revisited = {label: size for label, size in enumerate(train_sizes[: task.old_classes]) if size}
+    task = replace(task, revisited=revisited)
+    if not task.images or not any(test_sizes):
+        kind = "test" if task.images else "training"
+        raise DataError(f"the new data has no {kind} images; give each class at least two")
+    return task
+
+
+def as_learner_sees(task: Task, tasks: Sequence[Task]) -> Task:
+    """A task without new classes is shown to the learner as a repeat of the last that had some."""
+    last = next(x for x in reversed(tasks[: task.index + 1]) if x.new_classes)
+    return replace(last, exemplars=task.exemplars, revisited=task.revisited)

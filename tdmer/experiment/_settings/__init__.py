@@ -1,0 +1,24 @@
+"""What the user asked for: the settings, and the presets, files and flags that they come from."""
+
+from tdmer.experiment._settings._budget import DEFAULT_IMAGES, Budget, parse_size
+from tdmer.experiment._settings._declaration import Role, value_types
+from tdmer.experiment._settings._effect import without_effect
+from tdmer.experiment._settings._files import parse_toml
+from tdmer.experiment._settings._options import (
+    dialled_option,
+    parameters_of,
+    parse_options,
+    with_one_spelling,
+)
+from tdmer.experiment._settings._plugins import load_plugins
+from tdmer.experiment._settings._presets import LEARNER_CHANGES, PRESETS, Values
+from tdmer.experiment._settings._published import PUBLISHED
+from tdmer.experiment._settings._request import Settings, upgraded
+from tdmer.experiment._settings._schema import AUTO, CODEC_OPTIONS, DECLARATIONS, names_with
+from tdmer.experiment._settings._sources import (
+    merge_sources,
+    plugins_of,
+    preset_values,
+    read_settings_file,
+    with_options_parsed,
+)

@@ -1,0 +1,51 @@
+"""The memory's budget, as the user states it."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._settings._request import Settings
+
+DEFAULT_IMAGES = 2000
+_MAX_BYTES = 2**50
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+@dataclass(frozen=True)
+class Budget:
+    nbytes: int
+    per_class: bool
+
+    @classmethod
+    def of(cls, settings: Settings, image_bytes: int) -> "Budget":
+        """Validation shrinks the budget by as much as it shrinks the training images."""
+        sizes = settings.memory_per_class, settings.memory, DEFAULT_IMAGES
+        nbytes = parse_size(next(size for size in sizes if size is not None), image_bytes)
+        kept = 1 - Decimal(str(settings.validation or 0))
+        return cls(int(nbytes * kept), per_class=settings.memory_per_class is not None)
+
+    def class_bytes(self, classes: int) -> int:
+        """What each class gets once `classes` have been seen."""
+        return self.nbytes if self.per_class else self.nbytes // classes
+
+
+def parse_size(size: int | str, image_bytes: int) -> int:
+    """Bytes in `size`: a bare number counts raw images, and one with a unit counts bytes."""
+    nbytes = _count_bytes(size, image_bytes)
+    if nbytes > _MAX_BYTES:
+        raise SettingsError(f"a memory of {size} is past the limit of 1 PiB; give a smaller size")
+    return int(nbytes)
+
+
+def _count_bytes(size: int | str, image_bytes: int) -> Decimal:
+    text = str(size).strip().lower()
+    if text.isdecimal():
+        return Decimal(text) * image_bytes
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text)
+    if match is None or match[2] not in _UNITS:
+        raise SettingsError(
+            f"{size!r} is not a memory size; give a number of raw images, such as 2000, "
+            "or of B, kB, MB, GB, KiB, MiB or GiB, such as 6MiB"
+        )
+    return Decimal(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,173 @@
+"""The options of a learner or codec, which its constructor declares.
+
+An option's value comes from `settings.options`. Where a setting has the option's name, such as
+`rank` or `acil_gamma`, the value is kept in that setting instead, and is recorded under it.
+"""
+
+import inspect
+import json
+import tomllib
+import warnings
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from tdmer.codecs import BUILT_IN_CODECS, CODECS, Codec
+from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._settings._declaration import TYPE_NAMES, Role
+from tdmer.experiment._settings._schema import CODEC_OPTIONS, DECLARATIONS, Schema, names_with
+from tdmer.learners import LEARNERS, Learner
+
+
+def parse_options(texts: Sequence[str]) -> dict[str, object]:
+    """Each is NAME=VALUE, with a value as in TOML, except that text needs no quotes."""
+    options: dict[str, object] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise SettingsError(f"an option is NAME=VALUE, not {text!r}")
+        options[name] = _parse_value(value)
+    return options
+
+
+def with_one_spelling(values: Mapping[str, object]) -> dict[str, object]:
+    """Moves each option that a setting spells, such as `rank`, from `options` to that setting."""
+    if not isinstance(options := values.get("options"), dict):
+        return dict(values)
+    spelt = {*names_with(Role.CODEC_OPTION | Role.LEARNER_OPTION)}
+    spelt -= {name for codec in CODECS.values() for name in options_of(codec)}
+    moved, kept = dict(values), {}
+    for key, value in options.items():
+        if (name := str(key).replace("-", "_")) not in spelt:
+            kept[key] = value
+        elif values.get(name) in (None, value):
+            moved[name] = value
+        else:
+            raise SettingsError(f"{name} is given twice, as {values[name]!r} and as {value!r}")
+    return moved | {"options": kept}
+
+
+def resolve_options(settings: Schema) -> dict[str, object] | None:
+    """The checked options. The defaults of users' classes are included, since they may change."""
+    codec = CODECS.get(settings.codec)
+    own = options_of(LEARNERS[settings.learner])
+    others = options_of(codec) if codec else {}
+    if shared := own.keys() & others.keys():
+        raise SettingsError(
+            f"{settings.learner} and {settings.codec} both take {min(shared)}; rename one of them"
+        )
+    taken = own | others
+    recorded = own if settings.codec in BUILT_IN_CODECS else taken
+    options = {
+        name: _typed(parameter, parameter.default)
+        for name, parameter in recorded.items()
+        if _is_plain(parameter.default) and name != dialled_option(settings)
+    }
+    for key, value in (settings.options or {}).items():
+        if (name := str(key).replace("-", "_")) in taken:
+            options[name] = _checked(taken[name], value)
+        else:
+            _pass_over(name, settings)
+    for name, parameter in own.items():
+        if parameter.default is Parameter.empty and name not in options:
+            raise SettingsError(f"{settings.learner} needs --option {name}=VALUE")
+    return dict(sorted(options.items())) or None
+
+
+def arguments_of(owner: type, settings: Schema) -> dict[str, Any]:
+    """The keywords with which to build a learner or a codec."""
+    options, given = options_of(owner), settings.options or {}
+    arguments = {}
+    for name, parameter in parameters_of(owner).items():
+        value = given.get(name) if name in options else getattr(settings, name)
+        if value is not None or name in given or parameter.default is Parameter.empty:
+            is_tuple = isinstance(parameter.default, tuple) and isinstance(value, list)
+            arguments[name] = tuple(value or ()) if is_tuple else _typed(parameter, value)
+    return arguments
+
+
+def dialled_option(settings: Schema) -> str | None:
+    """The codec's option that the settings' ratio chooses, if there is one."""
+    dial = getattr(CODECS.get(settings.codec), "dial", None)
+    return None if dial is None or settings.ratio is None else dial.parameter
+
+
+def parameters_of(owner: type) -> dict[str, Parameter]:
+    """The constructor's parameters, including any that a learner hands on as `**options`."""
+    if not issubclass(owner, Learner):
+        _, *parameters = inspect.signature(owner.__init__).parameters.values()
+        return {parameter.name: parameter for parameter in parameters}
+    found: dict[str, Parameter] = {}
+    for constructor in (vars(x)["__init__"] for x in owner.__mro__ if "__init__" in vars(x)):
+        parameters = list(inspect.signature(constructor).parameters.values())
+        named = [x for x in parameters[2:] if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+        found = {x.name: x for x in named} | found
+        if parameters[-1].kind != Parameter.VAR_KEYWORD:
+            break
+    return found
+
+
+def options_of(owner: type) -> dict[str, Parameter]:
+    """The parameters whose values are kept in `settings.options`."""
+    settings = {*DECLARATIONS} - {*names_with(Role.ADDED_LATER)}
+    others = CODEC_OPTIONS if issubclass(owner, Codec) else settings
+    return {name: x for name, x in parameters_of(owner).items() if name not in others}
+
+
+def _pass_over(name: str, settings: Schema) -> None:
+    """Another learner's or codec's option is no error, so that one file can serve a baseline."""
+    owners = (*LEARNERS.values(), *CODECS.values())
+    known = sorted({option for owner in owners for option in options_of(owner)})
+    if name not in known and name in DECLARATIONS:
+        raise SettingsError(f"{name} is a setting, not an option; give --{name.replace('_', '-')}")
+    require_known("option", name, known)
+    warnings.warn(
+        f"neither {settings.learner} nor {settings.codec} takes the option {name}", stacklevel=1
+    )
+
+
+def _parse_value(text: str) -> object:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return float(text)  # TOML refuses .5
+    except ValueError:
+        return {"True": True, "False": False}.get(text, text)
+
+
+def _kind(parameter: Parameter) -> type | None:
+    """What it takes, by its annotation or else its default. An unannotated 1 may become 0.5."""
+    if parameter.annotation is not Parameter.empty:
+        return next((x for x in TYPE_NAMES if parameter.annotation in (x, x.__name__)), None)
+    return type(parameter.default) if type(parameter.default) in (bool, float, str) else None
+
+
+def _typed(parameter: Parameter, value: Any) -> Any:
+    kind = _kind(parameter)
+    if kind in (int, float) and type(value) in (int, float) and kind(value) == value:
+        return kind(value)
+    return json.loads(json.dumps(value)) if isinstance(value, tuple) else value
+
+
+def _checked(parameter: Parameter, value: object) -> object:
+    if not _is_plain(value):
+        raise SettingsError(
+            f"the option {parameter.name} goes into results.json, which cannot hold {value!r}"
+        )
+    value, kind = _typed(parameter, value), _kind(parameter)
+    if kind is not None and type(value) is not kind and value is not parameter.default:
+        raise SettingsError(
+            f"the option {parameter.name} must be {TYPE_NAMES[kind]}, not {value!r}"
+        )
+    return value
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it comes back from JSON as it was."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and _is_plain(x) for key, x in value.items())
+    return abs(value) < 1e300 if isinstance(value, int | float) else isinstance(value, str | None)

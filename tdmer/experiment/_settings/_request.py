@@ -1,0 +1,97 @@
+"""What the user asked for: checked, but with gaps and `auto` still to be filled in."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from tdmer.codecs import CODECS, Codec, make_codec
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._paths import run_folder, user_path
+from tdmer.experiment._settings._declaration import Role, checked
+from tdmer.experiment._settings._options import arguments_of, options_of, resolve_options
+from tdmer.experiment._settings._schema import DECLARATIONS, LARGEST_SEED, Schema, names_with
+from tdmer.learners import LEARNERS
+
+_IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Schema):
+    """A request for a run. Making one raises SettingsError for any value that is not allowed."""
+
+    def __post_init__(self) -> None:
+        put = partial(object.__setattr__, self)
+        for entry in fields(self):
+            put(entry.name, checked(entry, getattr(self, entry.name)))
+        if self.memory is not None and self.memory_per_class is not None:
+            raise SettingsError("memory and memory_per_class are both set; give only one")
+        put("class_order", _parse_class_order(self.class_order))
+        for name in names_with(Role.BUDGET):  # a flag gives text where a file gives a number
+            if isinstance(size := getattr(self, name), str) and size.isdecimal() and len(size) < 99:
+                put(name, int(size))
+        if self.label_column is not None:  # a flag gives text here too
+            put("label_column", str(self.label_column))
+        for name in names_with(Role.PATH):
+            user_path(getattr(self, name) or "")
+        if self.from_run is not None:  # however it is typed, so that the run can resume
+            put("from_run", str(run_folder(self.from_run)))
+
+        # A learner with its own `lr` or `epochs` gets the value, and its schedules are left alone.
+        for name in options_of(LEARNERS[self.learner]).keys() & names_with(Role.SCHEDULE):
+            if (value := getattr(self, name)) is not None:
+                put("options", (self.options or {}) | {name: value})
+                put(name, None)
+        put("options", resolve_options(self))
+        if self.epochs is not None and self.epoch_scale != 1:
+            raise SettingsError("epochs and epoch_scale are both set; give only one")
+
+    def config(self) -> dict[str, Any]:
+        """The settings that are recorded with a run, and that may not change when it resumes."""
+        unrecorded = names_with(Role.UNRECORDED)
+        return {name: value for name, value in asdict(self).items() if name not in unrecorded}
+
+    def learner_arguments(self) -> dict[str, Any]:
+        """The keywords for the learner's constructor."""
+        return arguments_of(LEARNERS[self.learner], self)
+
+    def make_codec(self) -> Codec:
+        """The codec, with its own default for each option that is left open."""
+        try:
+            return make_codec(self.codec, arguments_of(CODECS[self.codec], self))
+        except ValueError as error:
+            raise SettingsError(str(error)) from error
+
+    def part(self, kind: type[T], **others: Any) -> T:
+        """A dataclass of the plan, whose fields are `others` and the settings of their names."""
+        names = (entry.name for entry in fields(cast(Any, kind)) if entry.name not in others)
+        return kind(**{name: getattr(self, name) for name in names}, **others)
+
+    def folder(self) -> Path:
+        split = f"{self.dataset}-b{self.base}-inc{self.increment}"
+        usual = f"runs/{split}-{self.learner}-{self.codec}-seed{self.seed}"
+        return Path(self.out or usual).expanduser()
+
+
+def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, with each setting that its release lacked set to what that release did."""
+    earlier = {name: x.earlier for name, x in DECLARATIONS.items() if x.earlier is not None}
+    return {**Settings().config(), **earlier, **config}
+
+
+def _parse_class_order(order: int | str | list[Any]) -> int | list[Any]:
+    """A seed, or a list. Text is split at commas, and may stand in brackets."""
+    if isinstance(order, str):
+        listed = _IN_BRACKETS.fullmatch(order.strip())
+        entries = [x.strip() for x in (listed[1] if listed else order).split(",") if x.strip()]
+        order = int(order) if order.strip().isdecimal() and len(order) < 99 else entries
+    if isinstance(order, int):
+        if not 0 <= order <= LARGEST_SEED:
+            raise SettingsError(f"class_order must be from 0 to {LARGEST_SEED}, not {order}")
+    elif not order or any(type(entry) not in (int, str) for entry in order):
+        raise SettingsError(f"class_order must be a seed, or class names or numbers, not {order!r}")
+    return order

@@ -1,0 +1,460 @@
+"""Every setting of a run, each declared once. Flags and the keys of files come from here."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
+from typing import get_args
+
+from tdmer.codecs import CODECS
+from tdmer.data import DATASETS, POLICIES
+from tdmer.experiment._settings._declaration import Declaration, Role, at_least, setting
+from tdmer.learners import LEARNERS, OPTIMIZERS
+from tdmer.models import Stem
+
+AUTO = "auto"
+LARGEST_SEED = 2**32 - 1
+_HOW_TO_REGISTER = "One of your own needs @tdmer.register_{}, and --plugin FILE.py in a command"
+
+# Roles that often go together.
+_NEW_DATA = Role.PROTOCOL | Role.NOT_INHERITED
+_LAYOUT = _NEW_DATA | Role.ADDED_LATER
+_OF_THE_MEMORY = Role.FIXED | Role.AFTER_FIRST_TASK
+_COMPRESSION = Role.COMPRESSION | Role.AFTER_FIRST_TASK
+_STORAGE = _COMPRESSION | _OF_THE_MEMORY
+_CODEC_OPTION = _STORAGE | Role.CODEC_OPTION | Role.DECODING
+_NEEDS_CODES = Role.NEEDS_CODES | Role.AFTER_FIRST_TASK
+_NETWORK_OPTION = Role.LEARNER_OPTION | Role.FIXED
+_SCHEDULE = Role.SCHEDULE | Role.ADDED_LATER
+
+
+class _CodecNames(Collection[str]):
+    """Follows the registry, which plugins add to."""
+
+    def __contains__(self, name: object) -> bool:
+        return name == AUTO or name in CODECS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((AUTO, *CODECS))
+
+    def __len__(self) -> int:
+        return 1 + len(CODECS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    """The defaults are the paper's iCaRL on CIFAR-100, Base0 Inc10. Planning fills in a None."""
+
+    dataset: str = setting("cifar100", "Data", "Data set", _NEW_DATA, among=DATASETS, label="{}")
+    data: str | None = setting(
+        None,
+        "Data",
+        "Folder that holds the data set; without it, CIFAR-100 is fetched into ./data",
+        _NEW_DATA | Role.PATH,
+    )
+    labels: str | None = setting(
+        None,
+        "Data",
+        "Table, such as a CSV file, that gives each image file's label",
+        _LAYOUT | Role.PATH,
+    )
+    label_column: int | str | None = setting(
+        None, "Data", "Name or number of the labels' column in a table or in Parquet files", _LAYOUT
+    )
+    class_depth: int | None = setting(
+        None, "Data", "Level of nested folders that names the classes; 1", _LAYOUT, within=(1, 100)
+    )
+    test_split: str | None = setting(
+        None, "Data", "Split to test on, if the data has several; val before test", _LAYOUT
+    )
+    from_run: str | None = setting(
+        None,
+        "Data",
+        "Finished run to teach the classes of --data, without its old images",
+        Role.PROTOCOL | Role.PATH,
+        label="from {}",
+        flag=("--from", "RUN"),
+    )
+    image_size: int | None = setting(
+        None,
+        "Data",
+        "Side of an image in pixels; the data set's own",
+        Role.PROTOCOL | Role.FIXED,
+        within=at_least(1),
+        label="{} px",
+    )
+    classes: int | None = setting(
+        None,
+        "Data",
+        "Learn only this many classes, the first of the order",
+        _NEW_DATA | Role.AFTER_FIRST_TASK,
+        within=at_least(1),
+        label="{} classes",
+    )
+    base: int = setting(
+        0,
+        "Data",
+        "Classes in the first task; 0 makes it like the others",
+        _NEW_DATA | Role.AFTER_FIRST_TASK,
+        within=at_least(0),
+    )
+    increment: int = setting(
+        10,
+        "Data",
+        "Classes in each later task",
+        Role.PROTOCOL | Role.AFTER_FIRST_TASK,
+        within=at_least(1),
+        label="inc {}",
+    )
+    class_order: int | str | list = setting(
+        1993,
+        "Data",
+        "Seed of the order of the classes, or their names or numbers with commas",
+        _NEW_DATA,
+        label="order {}",
+    )
+    holdout: float = setting(
+        0.2,
+        "Data",
+        "Share of each class kept for testing, if the data has no test images",
+        _NEW_DATA,
+        within=(0.001, 0.999),
+    )
+    validation: float | None = setting(
+        None,
+        "Data",
+        "Share of the training images to hold out and score on, instead of the test images",
+        Role.PROTOCOL | Role.FIXED | Role.ADDED_LATER,
+        within=(0.001, 0.999),
+        label="validation share {}",
+    )
+    skip_damaged: bool = setting(
+        False,
+        "Data",
+        "Leave out damaged images instead of stopping",
+        Role.NO_EFFECT | Role.NOT_INHERITED,
+    )
+    stream: bool = setting(
+        False,
+        "Data",
+        "Read images from their files even if they would fit on the device",
+        Role.MACHINE | Role.NOT_INHERITED,
+    )
+    augment: str | None = setting(
+        None, "Data", "Policy on top of crops and flips; the learner's own", among=POLICIES
+    )
+
+    memory: int | str | None = setting(
+        None,
+        "Memory",
+        "Budget in raw images (2000, the default) or in bytes (6MiB)",
+        _OF_THE_MEMORY | Role.BUDGET,
+    )
+    memory_per_class: int | str | None = setting(
+        None,
+        "Memory",
+        "Budget for each class instead, in raw images (20) or in bytes (60KiB)",
+        _OF_THE_MEMORY | Role.BUDGET,
+        label="memory {} a class",
+    )
+    codec: str = setting(
+        AUTO,
+        "Memory",
+        "How exemplars are stored",
+        _OF_THE_MEMORY,
+        among=_CodecNames(),
+        advice=_HOW_TO_REGISTER.format("codec"),
+        label="{}",
+    )
+    ratio: float | None = setting(
+        None,
+        "Memory",
+        "Mean compression ratio on the first task's images; chooses the rank, quality or side",
+        _STORAGE | Role.DECODING | Role.NOT_INHERITED,
+        within=(0.01, 1e6),
+    )
+    rank: int | None = setting(
+        None,
+        "Memory",
+        "Rank R of CP (12) or another tensor codec",
+        _CODEC_OPTION,
+        within=at_least(1),
+        label="R={}",
+    )
+    quality: float | None = setting(
+        None,
+        "Memory",
+        "Quality of sparse-tucker (50), jpeg, webp or avif",
+        _CODEC_OPTION,
+        within=(0, 100),
+    )
+    side: int | None = setting(
+        None,
+        "Memory",
+        "Side to which downsample, cim and cim-cam shrink",
+        _CODEC_OPTION,
+        within=at_least(1),
+    )
+    mrdc: bool = setting(
+        False, "Memory", "Choose JPEG's quality after the first task, as MRDC does", _STORAGE
+    )
+    raw_fraction: float | None = setting(
+        None,
+        "Memory",
+        "Share ε of the bytes that holds herded raw images; 0.2",
+        _STORAGE,
+        within=(0, 1),
+        usual=0.2,
+        label="ε={}",
+    )
+    max_error: float | None = setting(
+        None,
+        "Memory",
+        "Largest relative error τ of a coded exemplar; 0.07 for cp, else no limit",
+        _STORAGE,
+        within=at_least(0),
+        label="τ={}",
+    )
+    herd_coded: bool | None = setting(
+        None,
+        "Memory",
+        "Herd the coded exemplars too, instead of drawing them; off",
+        _STORAGE,
+        usual=False,
+        earlier=False,
+    )
+    left_to_auto: list | None = setting(
+        None, None, "The settings that --codec auto chose", Role.NO_EFFECT | Role.AFTER_FIRST_TASK
+    )
+
+    learner: str = setting(
+        "icarl",
+        "Training",
+        "Learner",
+        Role.FIXED,
+        among=LEARNERS,
+        advice=_HOW_TO_REGISTER.format("learner"),
+        label="{}",
+    )
+    backbone: str | None = setting(
+        None,
+        "Training",
+        "resnet32 or another depth 6n + 2, resnet18, or timm/NAME; by image size",
+        Role.FIXED,
+        label="{}",
+    )
+    stem: str | None = setting(
+        None,
+        "Training",
+        "First layers of resnet18; by image size",
+        Role.FIXED,
+        among=get_args(Stem),
+    )
+    pretrained: bool = setting(
+        False,
+        "Training",
+        "Start a timm backbone from its published weights",
+        Role.FIXED | Role.NOT_INHERITED,
+    )
+    epoch_scale: float = setting(
+        1.0,
+        "Training",
+        "Factor on every epoch count and milestone",
+        within=(0.001, 1000),
+        label="epochs ×{}",
+    )
+    epochs: int | None = setting(
+        None,
+        "Training",
+        "Epochs in each task, over all its stages; the learner's own",
+        _SCHEDULE,
+        within=(1, 1_000_000),
+        label="{} epochs",
+    )
+    lr: float | None = setting(
+        None,
+        "Training",
+        "Highest learning rate in each task; the learner's own",
+        _SCHEDULE,
+        within=(1e-12, 1e6),
+    )
+    weight_decay: float | None = setting(
+        None, "Training", "Weight decay; the learner's own", _SCHEDULE, within=(0, 1e6)
+    )
+    optimizer: str | None = setting(
+        None,
+        "Training",
+        "Optimiser to use instead of the learner's own",
+        _SCHEDULE,
+        among=OPTIMIZERS,
+        label="{}",
+    )
+    batch_size: int | None = setting(
+        None,
+        "Training",
+        "Images in a step, over all processes; the learner's own",
+        within=at_least(1),
+        label="batch {}",
+    )
+    adaptive_share: float | None = setting(
+        None,
+        "Training",
+        "Share of new images whose decoded copies join each epoch; 0.1",
+        _COMPRESSION,
+        within=(0, 1),
+        usual=0.1,
+    )
+    decoded_share: float | None = setting(
+        None,
+        "Training",
+        "Share of new images that each epoch replaces by decoded ones; 0",
+        _COMPRESSION | Role.DECODING,
+        within=(0, 1),
+        usual=0.0,
+        earlier=0.0,
+    )
+    lambda1: float = setting(
+        1.0,
+        "Training",
+        "Loss weight of a raw exemplar",
+        Role.NEEDS_MEMORY | Role.AFTER_FIRST_TASK | Role.NAMES_FOLDER,
+        within=at_least(0),
+        label="λ1={}",
+    )
+    lambda2: float = setting(
+        1.0,
+        "Training",
+        "Loss weight of a coded exemplar",
+        _NEEDS_CODES,
+        within=at_least(0),
+        label="λ2={}",
+    )
+    equal_updates: bool = setting(
+        False,
+        "Training",
+        "Draw only as many images an epoch as a raw memory would give",
+        _NEEDS_CODES | Role.NAMES_FOLDER,
+    )
+    nme_raw_only: bool = setting(
+        False, "Training", "Make the nearest-mean prototypes from raw exemplars alone", _NEEDS_CODES
+    )
+    sync_bn: bool = setting(
+        False, "Training", "Take BatchNorm's statistics over all processes", Role.MACHINE
+    )
+
+    nominal_counts: bool = setting(
+        False,
+        "Learner",
+        "FOSTER: weight classes as if the exemplars were raw",
+        Role.LEARNER_OPTION | Role.AFTER_FIRST_TASK,
+    )
+    expansion: int | None = setting(
+        None,
+        "Learner",
+        "ACIL: width of the random features; by data set",
+        _NETWORK_OPTION,
+        within=(1, 65_536),
+    )
+    acil_gamma: float = setting(
+        0.1, "Learner", "ACIL: the ridge γ", _NETWORK_OPTION, within=at_least(1e-9)
+    )
+    podnet_nme: bool = setting(
+        False, "Learner", "PODNet: use its settings for the nearest mean", _NETWORK_OPTION
+    )
+    dytox_width: int = setting(
+        384, "Learner", "DyTox: width of a token", _NETWORK_OPTION, within=(1, 16_384)
+    )
+    dytox_heads: int = setting(
+        12, "Learner", "DyTox: attention heads", _NETWORK_OPTION, within=(1, 256)
+    )
+    dytox_depth: int = setting(
+        5, "Learner", "DyTox: shared blocks", _NETWORK_OPTION, within=(1, 256)
+    )
+    dytox_rate: float | None = setting(
+        None,
+        "Learner",
+        "DyTox: peak learning rate; by batch size",
+        Role.LEARNER_OPTION,
+        within=(1e-9, 10),
+    )
+    patch_size: int | None = setting(
+        None,
+        "Learner",
+        "DyTox: side of a patch; by image size",
+        _NETWORK_OPTION,
+        within=at_least(1),
+    )
+
+    plugins: list | None = setting(
+        None,
+        "Your own code",
+        "Python file that registers learners or codecs; may be repeated",
+        Role.UNRECORDED,
+        flag=("--plugin", "FILE.py"),
+    )
+    options: dict | None = setting(
+        None,
+        "Your own code",
+        "Parameter of the learner or the codec; may be repeated",
+        flag=("--option", "NAME=VALUE"),
+    )
+
+    seed: int = setting(
+        1, "Run", "Seed of the weights, batches and exemplars", within=(0, LARGEST_SEED)
+    )
+    device: str = setting(
+        "auto",
+        "Run",
+        "cpu, cuda, cuda:1, or auto for a GPU if there is one",
+        Role.NO_EFFECT | Role.NOT_INHERITED,
+    )
+    precision: str = setting(
+        AUTO,
+        "Run",
+        "Of training; auto is bf16 if the hardware has it",
+        Role.MACHINE | Role.NOT_INHERITED,
+        among=(AUTO, "bf16", "fp32"),
+        earlier="fp32",
+        label="{}",
+    )
+    compile: bool = setting(
+        False, "Run", "Pass each stage's step through torch.compile", Role.UNRECORDED
+    )
+    cuda_graphs: bool = setting(
+        False, "Run", "Replay each step from a CUDA graph; not yet tried on a GPU", Role.UNRECORDED
+    )
+    out: str | None = setting(
+        None,
+        "Run",
+        "Folder for the checkpoint and results.json; one under ./runs named after the run",
+        Role.UNRECORDED | Role.PATH,
+    )
+    checkpoint_every: float = setting(
+        600.0,
+        "Run",
+        "Seconds after which the next epoch's end saves a checkpoint",
+        Role.UNRECORDED,
+        within=at_least(0),
+    )
+    tensorboard: bool = setting(
+        False,
+        "Run",
+        "Log losses and accuracies for TensorBoard in the run's folder",
+        Role.UNRECORDED,
+    )
+    workers: int | None = setting(
+        None,
+        "Run",
+        "Processes that read image files; one a core, up to 8",
+        Role.UNRECORDED,
+        within=(0, 1024),
+    )
+
+
+DECLARATIONS: dict[str, Declaration] = {x.name: x.metadata["declaration"] for x in fields(Schema)}
+
+
+def names_with(roles: Role) -> tuple[str, ...]:
+    """The settings that have any of these roles, in the order of their declarations."""
+    return tuple(name for name, declared in DECLARATIONS.items() if declared.role & roles)
+
+
+CODEC_OPTIONS = names_with(Role.CODEC_OPTION)

@@ -1,0 +1,126 @@
+"""A run's whole state, as one record of JSON and tensors. See docs/reference/formats.md."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, optim
+
+from tdmer.codecs import RESTORE, Record, check_names
+from tdmer.experiment._store._inventory import Inventory
+from tdmer.experiment._store._lineage import Lineage
+from tdmer.experiment._store._results import TaskResult
+
+_KIND = "checkpoint"
+_FIELDS = (
+    "kind",
+    "config",
+    "processes",
+    "inventory",
+    "finished",
+    "position",
+    "optimizer",
+    "memory",
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far an unfinished task has come."""
+
+    stage: str
+    epochs: int  # finished in that stage
+    updates: int
+    seconds: float
+    multiply_adds: int | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    processes: int
+    inventory: Inventory
+    finished: list[TaskResult]
+    learner: Mapping[str, Tensor]
+    memory: Record | None
+    position: Position | None  # None between tasks, and so is the optimiser
+    optimizer: Record | None
+    lineage: Lineage | None = None
+
+    def to_record(self) -> Record:
+        fields: dict[str, Any] = {
+            "kind": _KIND,
+            "config": self.config,
+            "processes": self.processes,
+            "inventory": asdict(self.inventory),
+            "finished": [asdict(task) for task in self.finished],
+            "position": None if self.position is None else asdict(self.position),
+        }
+        if self.lineage is not None:
+            fields["lineage"] = self.lineage.to_json()
+        # Copies, because safetensors refuses two names for one tensor.
+        tensors = {f"learner.{name}": _host_copy(value) for name, value in self.learner.items()}
+        for part, record in (("memory", self.memory), ("optimizer", self.optimizer)):
+            fields[part] = None if record is None else record.fields
+            if record is not None:
+                tensors |= {f"{part}.{name}": value for name, value in record.tensors.items()}
+        return Record(fields, tensors)
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Checkpoint":
+        fields = record.fields
+        if fields.get("kind") != _KIND:
+            raise ValueError(f"it holds {fields.get('kind')!r}, not a checkpoint. {RESTORE}")
+        check_names(fields, [*_FIELDS, *fields.keys() & {"lineage"}], "fields")
+        tensors = {name: _host_copy(value) for name, value in record.tensors.items()}
+        memory, optimizer = (
+            None if fields[part] is None else Record(fields[part], _under(part, tensors))
+            for part in ("memory", "optimizer")
+        )
+        return cls(
+            config=fields["config"],
+            processes=fields["processes"],
+            inventory=Inventory(**fields["inventory"]),
+            finished=[TaskResult.from_json(task) for task in fields["finished"]],
+            learner=_under("learner", tensors),
+            memory=memory,
+            position=None if fields["position"] is None else Position(**fields["position"]),
+            optimizer=optimizer,
+            lineage=Lineage.from_json(fields["lineage"]) if "lineage" in fields else None,
+        )
+
+
+def pack_optimizer(optimizer: optim.Optimizer) -> Record:
+    """Each parameter's state, as `number.key`. The hyperparameters follow from the schedule."""
+    fields, tensors = {}, {}
+    for number, state in optimizer.state_dict()["state"].items():
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                tensors[f"{number}.{key}"] = _host_copy(value)
+            else:
+                fields[f"{number}.{key}"] = value
+    return Record(fields, tensors)
+
+
+def restore_optimizer(optimizer: optim.Optimizer, record: Record) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Any]] = {}
+    for number, parameter in enumerate(parameters):
+        for key, value in _under(str(number), record.fields | record.tensors).items():
+            if isinstance(value, Tensor) and value.dim():
+                # In another memory layout, the same update can round differently.
+                value = torch.empty_like(parameter).copy_(value)
+            state.setdefault(number, {})[key] = value
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _under(part: str, entries: Mapping[str, T]) -> dict[str, T]:
+    prefix = f"{part}."
+    return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

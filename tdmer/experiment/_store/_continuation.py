@@ -1,0 +1,60 @@
+"""`--from`: what a run takes over from a finished one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tdmer.experiment._errors import SettingsError
+from tdmer.experiment._paths import run_folder, user_path
+from tdmer.experiment._settings import AUTO, Role, names_with
+from tdmer.experiment._store._checkpoint import Checkpoint
+from tdmer.experiment._store._finished import read_finished
+from tdmer.experiment._store._folder import START_AGAIN
+from tdmer.learners import LEARNERS
+
+
+def inherited_settings(from_run: str, given: Mapping[str, object]) -> dict[str, object]:
+    """The settings that the finished run hands on. `given` holds those of the file and flags."""
+    folder, config = run_folder(from_run), read_finished(from_run)[0].config
+    learner = LEARNERS.get(config["learner"])
+    if learner is not None and learner.keeps_all_data:
+        raise SettingsError(
+            f"{config['learner']} trains on all old images, so it cannot go on without them; "
+            "start a new run on all the data"
+        )
+    _refuse_changes(folder, config, given)
+    dataset = given.get("dataset") or "folder"
+    source = user_path(str(given.get("data") or dataset)).resolve()
+    beside = folder.resolve().with_name(f"{folder.resolve().name}-{source.name}")
+    if user_path(str(given.get("out") or beside)).resolve() == folder.resolve():
+        raise SettingsError(
+            f"--out would replace the run that --from names, {folder}; choose another"
+        )
+    kept = {
+        name: value for name, value in config.items() if name not in names_with(Role.NOT_INHERITED)
+    }
+    return kept | {"dataset": "folder", "out": str(beside)}
+
+
+def without_inherited(source: Mapping[str, object]) -> dict[str, object]:
+    """Drops the fixed settings, so that a repeated `auto` or ratio does not choose a new codec."""
+    return {name: value for name, value in source.items() if name not in names_with(Role.FIXED)}
+
+
+def _refuse_changes(folder: Path, config: Mapping[str, Any], given: Mapping[str, object]) -> None:
+    for name in names_with(Role.FIXED):
+        value, before = given.get(name), config.get(name)
+        was_auto = value == AUTO and config.get("left_to_auto")
+        if value not in (None, before) and str(value) != str(before) and not was_auto:
+            raise SettingsError(
+                f"{name} comes from the run in {folder}, where it is {before!r}; drop it"
+            )
+
+
+def check_parent(parent: Checkpoint, child: Checkpoint, folder: str) -> None:
+    """Refuses a parent that has been replaced. Even a repeat of it differs in its timings."""
+    own = child.finished[: len(child.lineage.inherited) if child.lineage else 0]
+    if [x.without_confusion() for x in own] != [x.without_confusion() for x in parent.finished]:
+        raise SettingsError(
+            f"{folder} no longer holds the run that this one began from; {START_AGAIN}"
+        )

@@ -1,0 +1,53 @@
+"""A network's classes and how its images were prepared, for using it or teaching it more."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tdmer.data import Dataset, EncodedSplit, View
+from tdmer.ops import Augment, ImageShape
+
+
+@dataclass(frozen=True)
+class Lineage:
+    dataset: str  # the first run's, to which some learners are tuned
+    image_shape: ImageShape
+    augment: Augment
+    short_side: int  # to which a picture is resized before its centre is cropped
+    class_names: list[str]  # by label
+    inherited: list[int]  # the classes seen after each task of the runs before this one
+    first_classes: int | None = None  # of the first run, if that is not this one
+
+    @classmethod
+    def first(cls, name: str, dataset: Dataset, order: list[int]) -> "Lineage":
+        view = dataset.test.view if isinstance(dataset.test, EncodedSplit) else None
+        short_side = (view and view.short_side) or dataset.image_shape[-1]
+        names = [dataset.class_names[index] for index in order]
+        return cls(name, dataset.image_shape, dataset.augment, short_side, names, [])
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Lineage":
+        parts: dict[str, Any] = {
+            "image_shape": tuple(fields["image_shape"]),
+            "augment": Augment(**fields["augment"]),
+        }
+        return cls(**fields | parts)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def handed_on(self, task_ends: list[int]) -> "Lineage":
+        """For a run that goes on from this one, which saw `task_ends` classes after its tasks."""
+        return replace(self, inherited=task_ends, first_classes=self.planned_classes)
+
+    @property
+    def planned_classes(self) -> int:
+        """The number of classes for which the learner was first built."""
+        return self.first_classes or len(self.class_names)
+
+    @property
+    def view(self) -> View:
+        return View(self.image_shape[-1], self.short_side)
+
+    @property
+    def inherited_classes(self) -> int:
+        return self.inherited[-1] if self.inherited else 0

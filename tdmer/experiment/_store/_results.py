@@ -1,0 +1,47 @@
+"""What a run measures after each task, as checkpoints and results.json hold it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+FORMAT = 1
+CLASSIFIERS = ("softmax", "nme", "ridge", "student")
+
+Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """In percent, and None where there is no test image. All but `top5` are top-1."""
+
+    overall: float
+    top5: float
+    old: float | None
+    new: float | None
+    by_task: list[float | None]
+    confusion: list[list[int]] | None  # [true label][predicted label]
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """The state after a task. The exemplars include those of the task's own classes."""
+
+    classes: int
+    raw: int
+    coded: int
+    bytes: int
+    budget_bytes: int
+    statistics_bytes: int
+    parameters: int
+    updates: int
+    seconds: float
+    accuracy: dict[str, Accuracy]  # by classifier
+    multiply_adds: int | None = None  # None if the release that learnt the task did not count
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "TaskResult":
+        accuracy = {name: Accuracy(**scores) for name, scores in fields["accuracy"].items()}
+        return replace(cls(**fields), accuracy=accuracy)
+
+    def without_confusion(self) -> "TaskResult":
+        accuracy = {name: replace(a, confusion=None) for name, a in self.accuracy.items()}
+        return replace(self, accuracy=accuracy)

@@ -1,1 +1,0 @@
-"""Many runs from one file: its grid, the runs' folders, and the ways to execute them."""

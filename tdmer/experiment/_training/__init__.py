@@ -1,0 +1,8 @@
+"""Carries out a plan: the one training loop, its speed-ups, choosing exemplars and scoring."""
+
+from tdmer.experiment._training._evaluation import batch_size_for, fit_heads, infer
+from tdmer.experiment._training._first_tasks import FirstTasks
+from tdmer.experiment._training._monitor import Monitor
+from tdmer.experiment._training._run import Run
+from tdmer.experiment._training._tensorboard import logging_to_tensorboard
+from tdmer.experiment._training._timing import estimate_seconds

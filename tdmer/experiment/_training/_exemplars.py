@@ -1,0 +1,83 @@
+"""Adds a task's images to the memory, with what the network has to say about them."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from tdmer.codecs import Codec, Record
+from tdmer.data import Shard, TaskImages
+from tdmer.experiment._planning import Plan
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._training._evaluation import batch_size_for, infer, normalised
+from tdmer.experiment._training._mrdc import choose_by_volume
+from tdmer.learners import Learner, Task
+from tdmer.memory import BoxFinder, ReplayMemory, herd
+from tdmer.models import activation_boxes
+from tdmer.ops import Augment, prepare
+
+
+def add_exemplars(
+    plan: Plan,
+    task: Task,
+    learner: Learner,
+    new: TaskImages,
+    memory: ReplayMemory,
+    processes: ProcessGroup,
+) -> ReplayMemory:
+    """The memory with the task's exemplars. All processes share the work, and get the same one."""
+    transform = plan.dataset.test_transform
+    features, *rows = map(processes.gather, _describe(plan, learner, new, processes.shard))
+    extras = dict(zip(plan.extras, rows, strict=True))
+
+    def choose() -> Record | None:
+        nonlocal memory
+        if task.index == 0 and plan.compression.candidates:
+            codec = _best_candidate(plan, learner, new, features)
+            memory = cast(ReplayMemory, plan.new_memory(codec))
+        new.add_to(memory, features, box_finder(memory.codec, learner, transform), extras)
+        return memory._to_record() if processes.size > 1 else None
+
+    record = processes.from_leader(choose)
+    return (
+        memory if processes.leads else ReplayMemory._from_record(cast(Record, record), plan.device)
+    )
+
+
+def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:
+    def find(images: Tensor, labels: Tensor) -> Tensor:
+        size = batch_size_for(images.shape)
+        batches = zip(images.split(size), labels.split(size), strict=True)
+        boxes = [activation_boxes(network, prepare(x, augment=transform), y) for x, y in batches]
+        return torch.cat(boxes)
+
+    return find if codec._wants_boxes else None
+
+
+@torch.no_grad()
+def _describe(plan: Plan, learner: Learner, new: TaskImages, shard: Shard) -> list[Tensor]:
+    """The features of the shard's images, and then each of their extras."""
+    learner.eval()
+    rows = []
+    for images, _ in normalised(new, plan.dataset.test_transform, shard):
+        outputs = infer(learner, images)
+        extras = learner.exemplar_extras(outputs)
+        rows.append([outputs.features, *(extras[name] for name in plan.extras)])
+    nothing = [torch.empty(0), *(row[:0] for row in plan.extras.values())]
+    return [torch.cat(parts) for parts in zip(*rows, strict=True)] if rows else nothing
+
+
+def _best_candidate(plan: Plan, learner: Learner, new: TaskImages, features: Tensor) -> Codec:
+    """Judged on the images that a raw memory would still hold in the last task."""
+    labels, features = new.labels.cpu(), features.cpu()
+    per_class, transform = max(1, plan.tasks[-1].nominal_exemplars), plan.dataset.test_transform
+    classes = [
+        new.read(rows.numpy()[herd(features[rows], min(per_class, len(rows)))])
+        for rows in ((labels == label).nonzero()[:, 0] for label in labels.unique())
+    ]
+
+    def features_of(images: Tensor) -> Tensor:
+        batches = images.to(plan.device).split(batch_size_for(images.shape))
+        return torch.cat([infer(learner, prepare(x, augment=transform)).features for x in batches])
+
+    return choose_by_volume(plan.compression.candidates, features_of, classes)

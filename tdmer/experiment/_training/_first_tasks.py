@@ -1,0 +1,103 @@
+"""A store of trained first tasks, so that runs which begin alike train their beginning once."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from tdmer import __version__
+from tdmer.codecs import Record, open_record, write_record
+from tdmer.data import Adaptation, ResidentImages, TaskImages
+from tdmer.experiment._paths import user_path
+from tdmer.experiment._planning import Plan
+from tdmer.experiment._settings import Role, names_with
+from tdmer.experiment._training._environment import source_commit
+from tdmer.experiment._training._work import Effort
+from tdmer.learners import Learner, Stage, first_task_loss
+from tdmer.models import Classifier, ExpandingClassifier
+
+_STREAMED_SAMPLE = 64  # images that stand for those which are not held
+
+
+class FirstTasks:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def train_once(self, key: str, learner: Learner, train: Callable[[], Effort]) -> Effort:
+        """Leaves `learner` as `train` does, and returns what it does. It may wait for a run."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path, state = self._folder / f"{key}.safetensors", list(learner.state_dict().values())
+        with FileLock(path.with_suffix(".lock")):
+            with suppress(FileNotFoundError, ValueError), open_record(path) as record:
+                for number, tensor in enumerate(state):
+                    tensor.copy_(record.tensors[str(number)])
+                return Effort(**record.fields["effort"])
+            effort = train()
+            tensors = {
+                str(number): tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                for number, tensor in enumerate(learner.state_dict().values())
+            }
+            write_record(path, Record({"kind": "first-task", "effort": asdict(effort)}, tensors))
+        return effort
+
+
+def first_task_key(
+    plan: Plan,
+    learner: Learner,
+    stage: Stage,
+    new: TaskImages,
+    adaptation: Adaptation | None,
+    length: int,
+) -> str:
+    """A digest of all that decides the stage's outcome.
+
+    Learners whose first task is plain cross-entropy share it, if their networks start as the same
+    function with the same weights in the same order.
+    """
+    # These act on a first task only through its images, their adaptation and an epoch's length.
+    later = names_with(Role.AFTER_FIRST_TASK)
+    config = {name: value for name, value in plan.config.items() if name not in later}
+    tensors = [*learner.state_dict().values(), *stage.parameters(), new.labels]
+    if isinstance(new, ResidentImages):
+        tensors.append(new.images)
+    else:
+        tensors.append(new.read(np.arange(0, len(new), len(new) // _STREAMED_SAMPLE + 1)))
+    is_plain = stage.loss is first_task_loss and stage.mix is None
+    if (
+        is_plain
+        and type(stage.network) in (Classifier, ExpandingClassifier)
+        and not (adaptation and adaptation.find_boxes)
+    ):
+        del config["learner"]
+        generator = torch.Generator().manual_seed(0)
+        probe = torch.randn(2, *new.shape, generator=generator).to(plan.device)
+        with torch.no_grad():
+            tensors.append(stage.network.eval()(probe).logits)
+    coding = adaptation and (adaptation.codec, adaptation.copies, adaptation.replaced)
+    facts = (
+        (__version__, source_commit()),
+        [user_path(path).read_bytes() for path in plan.request.plugins or ()],
+        config,
+        type(new),
+        stage.name,
+        stage.schedule,
+        stage.repeats,
+        stage.rate_changes,
+        coding,
+        length,
+    )
+    return _digest(repr(facts), tensors)
+
+
+def _digest(text: str, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        digest.update(repr(tensor.shape).encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]

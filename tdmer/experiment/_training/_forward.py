@@ -1,0 +1,41 @@
+"""How a network's forward pass is computed: its precision, and the CPU's faster kernels."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tdmer.experiment._training._fused_resnet import fused_resnets
+from tdmer.ops import convolve, suits_winograd
+
+
+def forward_in(
+    precision: str, network: Callable[[Tensor], Any], images: Tensor, may_fuse: bool = True
+) -> Any:
+    """The outputs are never bf16, so that no loss is. Fused layers call none of torch's."""
+    if precision != "bf16":
+        if images.device.type != "cpu":
+            return network(images)
+        is_fused = may_fuse and not torch.compiler.is_compiling()
+        with _WinogradConvolutions(), fused_resnets() if is_fused else nullcontext():
+            return network(images)
+    with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
+        outputs = network(images)
+    return tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, outputs)
+
+
+class _WinogradConvolutions(TorchFunctionMode):
+    """Replaces the function, not the modules, so it reaches every backbone."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # nn.Conv2d passes the stride, padding, dilation and groups by position.
+        is_plain = func is torch.conv2d and args[3:] == ((1, 1), (1, 1), (1, 1), 1)
+        if is_plain and not torch.is_autocast_enabled("cpu") and suits_winograd(*args[:3]):
+            return convolve(*args[:3])
+        return func(*args, **(kwargs or {}))

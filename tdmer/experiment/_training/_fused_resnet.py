@@ -1,0 +1,145 @@
+"""Runs a CIFAR ResNet's stages on the CPU's fused kernel, unless it is not as it was built."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tdmer.experiment._training._work import note_convolutions
+from tdmer.models import Block, CifarResNet, faster_forward
+from tdmer.ops import CHANNELS, CPU_LEVELS, Unit, backend_name, infer_chain, train_chain
+
+Layer = tuple[Any, Any]  # a convolution and its BatchNorm, which folding turns into an Identity
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+@contextmanager
+def fused_resnets() -> Iterator[None]:
+    token = faster_forward.set(_forward)
+    try:
+        yield
+    finally:
+        faster_forward.reset(token)
+
+
+def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
+    if not _is_plain(images) or torch.is_autocast_enabled("cpu"):
+        return None
+    if backend_name("cpu") not in CPU_LEVELS:
+        return None
+    with torch._C.DisableTorchFunction():  # a mode would be called for every attribute of a tensor
+        chains = _chains(network)
+        if chains is None or not _can_run(network, chains, images):
+            return None
+        maps = images
+        for entry, layers in chains:
+            shortcut = None if entry is None else entry.shortcut(maps)
+            maps = _run(layers[0][0](maps), shortcut, layers)
+            note_convolutions(len(layers) - 1, maps)
+        return network.pool(maps)
+
+
+def _chains(network: Any) -> list[tuple[Any, list[Layer]]] | None:
+    """The layers of each width, with the block that enters it. None for any other wiring."""
+    stem, stages = network.stem, network.stages
+    if not type(stem) is type(stages) is nn.Sequential:
+        return None
+    if len(stem) != 3 or type(stem[2]) is not nn.ReLU:
+        return None
+    chains: list[tuple[Any, list[Layer]]] = [(None, [(stem[0], stem[1])])]
+    for stage in stages:
+        if type(stage) is not nn.Sequential:
+            return None
+        for block in stage:
+            if type(block) is not Block or type(block.activation) is not nn.ReLU:
+                return None
+            if type(block.shortcut) is not nn.Identity:
+                chains.append((block, []))
+            chains[-1][1].extend([(block.conv1, block.bn1), (block.conv2, block.bn2)])
+    return chains
+
+
+def _can_run(network: nn.Module, chains: list[tuple[Any, list[Layer]]], images: Tensor) -> bool:
+    if images.dim() != 4 or len(images) < 2 or _is_all_watched():
+        return False
+    if any(map(_is_watched, network.modules())) or not all(_is_chain(x) for _, x in chains):
+        return False
+    weighted = [x for _, layers in chains for x in chain(*layers) if type(x) is not nn.Identity]
+    tensors = [images, *(x for m in weighted for x in (m.weight, m.bias) if x is not None)]
+    if not all(map(_is_plain, tensors)):
+        return False
+    all_train = all(_is_training(layers[0][1]) for _, layers in chains)
+    return all_train or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
+    )
+
+
+def _is_all_watched() -> bool:
+    hooks = torch.nn.modules.module
+    return any(getattr(hooks, f"_global{name}") for name in _HOOKS)
+
+
+def _is_watched(module: nn.Module) -> bool:
+    fields = vars(module)
+    return "forward" in fields or any(fields[name] for name in _HOOKS)
+
+
+def _is_chain(layers: list[Layer]) -> bool:
+    if any(type(conv) is not nn.Conv2d for conv, _ in layers):
+        return False
+    width, first_norm = len(layers[0][0].weight), layers[0][1]
+    is_folded = type(first_norm) is nn.Identity
+    usual = (width, width, 3, 3), (1, 1), (1, 1), (1, 1), "zeros"
+    return (
+        width in CHANNELS
+        and all(
+            (x.weight.shape, x.stride, x.padding, x.dilation, x.padding_mode) == usual
+            and (is_folded or x.bias is None)
+            for x, _ in layers[1:]
+        )
+        and all(
+            type(x) is nn.Identity if is_folded else _is_like(x, first_norm, width)
+            for _, x in layers
+        )
+    )
+
+
+def _is_like(norm: Any, first: Any, width: int) -> bool:
+    return (
+        type(norm) is type(first) is nn.BatchNorm2d
+        and (norm.training, norm.momentum, norm.eps) == (first.training, first.momentum, first.eps)
+        and norm.momentum is not None
+        and norm.track_running_stats
+        and all(
+            x is not None and x.shape == (width,) and _is_plain(x) and x.is_contiguous()
+            for x in (norm.weight, norm.bias, norm.running_mean, norm.running_var)
+        )
+    )
+
+
+def _is_training(norm: nn.Module) -> bool:
+    return type(norm) is nn.BatchNorm2d and norm.training
+
+
+def _run(maps: Tensor, shortcut: Tensor | None, layers: list[Layer]) -> Tensor:
+    """`maps` come from the first layer's convolution, which has added its own bias."""
+    if shortcut is not None:
+        shortcut = shortcut.to(maps).expand_as(maps)
+    norm = layers[0][1]
+    if type(norm) is nn.Identity:
+        units = [Unit(conv.weight, None, conv.bias, None, None) for conv, _ in layers]
+        return infer_chain(maps, shortcut, [Unit(*[None] * 5), *units[1:]], 0.0)
+    units = [Unit(c.weight, n.weight, n.bias, n.running_mean, n.running_var) for c, n in layers]
+    units[0] = units[0]._replace(weight=None)
+    if not norm.training:
+        return infer_chain(maps, shortcut, units, norm.eps)
+    torch._foreach_add_([n.num_batches_tracked for _, n in layers], 1)
+    return train_chain(maps, shortcut, units, norm.momentum, norm.eps)

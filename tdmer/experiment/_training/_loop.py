@@ -1,0 +1,177 @@
+"""The training loop, which every stage of every learner goes through."""
+
+import math
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.nn.parallel import DistributedDataParallel
+
+from tdmer.data import Pool
+from tdmer.experiment._errors import DivergenceError, SettingsError
+from tdmer.experiment._planning import Training
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._seeds import derive_seed, seeded
+from tdmer.experiment._training._batch_norm import OwnBatchNorm
+from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._graphs import GraphedUpdates
+from tdmer.experiment._training._monitor import Monitor
+from tdmer.experiment._training._work import metered
+from tdmer.learners import Stage, Task
+from tdmer.ops import Batch
+
+
+class StageTrainer:
+    """Trains one stage, an epoch at a time.
+
+    An epoch depends only on the network, the optimiser and its own number: its learning rate and
+    all its randomness are derived afresh. That is what makes a resumed run exact.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        stage: Stage,
+        training: Training,
+        device: torch.device,
+        processes: ProcessGroup,
+    ) -> None:
+        self._task, self._stage, self._training = task, stage, training
+        self._device, self._processes = device, processes
+        self.epochs = self._stage.schedule.epochs
+
+        self._parameters = list(stage.parameters())
+        stage.network.requires_grad_(False)
+        for parameter in self._parameters:
+            parameter.requires_grad_(True)
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True  # a stage has only two shapes of batch
+        self.optimizer = self._stage.schedule.optimizer(self._parameters)
+
+        weights = torch.tensor([1.0, training.lambda1, training.lambda2], device=device)
+        self._objective = partial(_Objective, stage, self._parameters, weights, training.precision)
+        objective = self._objective(sync_bn=training.sync_bn and processes.size > 1)
+        if training.compile:
+            torch.compiler.reset()  # or the earlier stages would use up its limit of variants
+            objective.compile(dynamic=False)
+        shared = DistributedDataParallel(objective) if processes.size > 1 else objective
+        # Not a method: a cycle would keep this stage's graphs alive into the next one's capture.
+        self._update = partial(_update, shared, self.optimizer)
+        self._graphed = None
+        if training.cuda_graphs:
+            self._graphed = GraphedUpdates(self._update, self.optimizer, device)
+
+    def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
+        """Train on `length` images of the pool, and return the number of updates."""
+        task, stage, processes, size = (
+            self._task,
+            self._stage,
+            self._processes,
+            self._training.batch_size,
+        )
+        monitor.epoch_started(task, stage, epoch, self.epochs)
+        stage.network.train()
+
+        place = (self._training.seed, task.index, stage.name, epoch)
+        generator = torch.Generator().manual_seed(derive_seed(*place, "batches"))
+        totals = [min(size, length - start) for start in range(0, length, size)]
+        loss_sum, part = torch.zeros((), device=self._device), -1
+        with seeded(derive_seed(*place, "layers", processes.rank), self._device):
+            batches = pool.epoch(length, size, generator, processes.shard, stage.repeats)
+            for number, (batch, total) in enumerate(zip(batches, totals, strict=True)):
+                if part != (part := number * stage.rate_changes // len(totals)):
+                    for group in self.optimizer.param_groups:
+                        group["lr"] = stage.learning_rate(epoch, part)
+                loss_sum.add_(self.step(batch, total), alpha=total / processes.size)
+                monitor.step_finished(total)
+        self.optimizer.zero_grad()
+
+        # The epoch's only waits for the device. The last step can ruin the weights unseen.
+        mean_loss = processes.sum(loss_sum).item() / length
+        weights_finite = torch.stack([p.isfinite().all() for p in self._parameters]).all()
+        if not (math.isfinite(mean_loss) and weights_finite):
+            fault = (
+                "the weights overflowed"
+                if math.isfinite(mean_loss)
+                else f"the loss became {mean_loss}"
+            )
+            raise DivergenceError(f"{fault} in task {task.index + 1}, epoch {epoch + 1}")
+        monitor.epoch_finished(mean_loss)
+        return len(totals)
+
+    def image_cost(self, learner: nn.Module, pool: Pool, length: int) -> float:
+        """The multiply-adds for each image, from a step that is then undone."""
+        size = math.ceil(min(self._training.batch_size, length) / self._processes.size)
+        state, trained = deepcopy(learner.state_dict()), [x.data.clone() for x in self._parameters]
+        self._stage.network.train()
+        optimizer, mix = self._stage.schedule.optimizer(self._parameters), self._stage.mix
+        batches = list(pool.epoch(size, size, torch.Generator().manual_seed(0)))
+        with seeded(0, self._device), metered() as meter:
+            for batch in batches:
+                mixed: Any = batch if mix is None else mix(batch)
+                _update(self._objective(), optimizer, mixed)
+        optimizer.zero_grad()
+        learner.load_state_dict(state)
+        for parameter, before in zip(self._parameters, trained, strict=True):
+            parameter.data.copy_(before)  # it may belong to the stage alone
+        return meter.multiply_adds / max(size, 1)
+
+    def step(self, batch: Batch, total: int) -> Tensor:
+        """One update on the mean loss of `total` images; `batch` is this process's part."""
+        mixed: Any = batch if self._stage.mix is None else self._stage.mix(batch)
+        if self._graphed is not None:
+            return self._graphed(mixed)
+        return self._update(
+            mixed, total / self._processes.size
+        )  # the processes' gradients are averaged
+
+
+def _update(
+    objective: nn.Module, optimizer: optim.Optimizer, batch: Batch, divisor: float | None = None
+) -> Tensor:
+    """By default the loss is the mean over this batch."""
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = objective(batch) / (divisor or len(batch.labels))
+        loss.backward()
+        return loss.detach()
+
+    return optimizer.step(closure)  # type: ignore[arg-type, return-value]
+
+
+class _Objective(nn.Module):
+    """The sum of the images' losses, each weighted by its kind.
+
+    It owns just the trained parameters, so that no buffer passes between the processes.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        parameters: list[nn.Parameter],
+        kind_weights: Tensor,
+        precision: str,
+        sync_bn: bool = False,
+    ) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(parameters)
+        self._stage, self._kind_weights, self._sync_bn = stage, kind_weights, sync_bn
+        self._precision = precision
+
+    def forward(self, batch: Batch) -> Tensor:
+        if len(batch.labels) == 0 and not self._sync_bn:
+            return torch.stack([0 * parameter.sum() for parameter in self.trained]).sum()
+        needs_own = self._sync_bn or len(batch.labels) == 1
+        with OwnBatchNorm(self._sync_bn) if needs_own else nullcontext():
+            outputs = forward_in(self._precision, self._stage.network, batch.images, not needs_own)
+        losses = self._stage.loss(outputs, batch)
+        if losses.shape != batch.kinds.shape:
+            raise SettingsError(
+                "the learner's loss must give one value per image, shape "
+                f"{tuple(batch.kinds.shape)}, not {tuple(losses.shape)}; use reduction='none'"
+            )
+        return (losses * self._kind_weights[batch.kinds.long()]).sum()

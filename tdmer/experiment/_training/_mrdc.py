@@ -1,0 +1,41 @@
+"""MRDC's choice of a JPEG quality, by how far compression changes the volume of features."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.codecs import Codec, compress
+
+_TOLERANCE = 0.5
+_FLAT = 1e-5  # a singular value below this is rounding error, since rows have length 1
+
+
+@torch.no_grad()
+def choose_by_volume(
+    candidates: Sequence[Codec], features_of: Callable[[Tensor], Tensor], classes: Sequence[Tensor]
+) -> Codec:
+    """The first codec that keeps the volume within half of the originals', or else the last.
+
+    `classes` holds each class's uint8 exemplars. Their volume is the product of the singular values
+    of their unit features, which is √det(FFᵀ). That is 0 for more exemplars than dimensions, or for
+    duplicates, so only as many values count as the originals have above 0.
+    """
+    classes = [images for images in classes if len(images)]
+    if not classes:
+        raise ValueError("choosing a quality needs at least one exemplar")
+    originals = [_singular_values(features_of(images)) for images in classes]
+    for codec in candidates[:-1]:
+        log_ratio = 0.0
+        for images, before in zip(classes, originals, strict=True):
+            after = _singular_values(features_of(compress(images, codec).decode()))
+            log_ratio += float((after / before)[before > _FLAT].log().sum()) / len(classes)
+        if math.log(1 - _TOLERANCE) < log_ratio < math.log(1 + _TOLERANCE):
+            return codec
+    return candidates[-1]
+
+
+def _singular_values(features: Tensor) -> Tensor:
+    return torch.linalg.svdvals(F.normalize(features.cpu().double(), dim=1))

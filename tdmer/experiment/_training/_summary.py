@@ -1,0 +1,71 @@
+"""Makes the content of results.json from the tasks' results."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from statistics import fmean
+
+from tdmer.codecs import Codec
+from tdmer.experiment._planning import Plan
+from tdmer.experiment._store import CLASSIFIERS, FORMAT, Accuracy, Results, TaskResult
+from tdmer.experiment._training._environment import describe_environment
+from tdmer.experiment._training._work import RESNET32_IMAGE
+from tdmer.ops import backend_name
+
+
+def summarise(history: Sequence[Accuracy], inherited: int = 0) -> dict[str, object]:
+    """One classifier's metrics, from its accuracy after each task.
+
+    The first `inherited` were scored on another run's test images, so forgetting leaves them out.
+    """
+    curve = [accuracy.overall for accuracy in history]
+    matrix = [accuracy.by_task for accuracy in history]
+    drops = [
+        max(row[task] or 0 for row in matrix[max(task, inherited) :]) - final
+        for task, final in enumerate(matrix[-1][:-1])
+        if final is not None and inherited < len(matrix) - 1
+    ]
+    return {
+        "avg": fmean(curve),
+        "last": curve[-1],
+        "curve": curve,
+        "forgetting": fmean(drops) if drops else None if len(matrix) > 1 else 0.0,
+        "top5": [accuracy.top5 for accuracy in history],
+        "old": [accuracy.old for accuracy in history],
+        "new": [accuracy.new for accuracy in history],
+        "matrix": matrix,
+        "confusion": history[-1].confusion,
+    }
+
+
+def _arithmetic(tasks: Sequence[TaskResult]) -> dict[str, int] | None:
+    if any(task.multiply_adds is None for task in tasks):
+        return None
+    total = sum(task.multiply_adds or 0 for task in tasks)
+    return {"multiply_adds": total, "resnet32_images": round(total / RESNET32_IMAGE)}
+
+
+def collect_results(
+    plan: Plan, codec: Codec, processes: int, tasks: Sequence[TaskResult]
+) -> Results:
+    results: Results = {
+        "format": FORMAT,
+        "config": plan.config,
+        "codec": {"name": codec.name, **asdict(codec)},
+        "backend": backend_name(plan.device),
+        "processes": processes,
+        "environment": describe_environment(plan.device),
+        "scored_on": "validation" if plan.request.validation else "test",
+        "seed": plan.training.seed,
+        "class_order": plan.class_order,
+        "class_names": [plan.dataset.class_names[index] for index in plan.class_order],
+        "skipped_images": len(plan.inventory.skipped),
+        "arithmetic": _arithmetic(tasks),
+    }
+    for name in dict.fromkeys([*CLASSIFIERS, *tasks[-1].accuracy]):
+        scored = all(name in task.accuracy for task in tasks)
+        history = [task.accuracy[name] for task in tasks] if scored else None
+        results[name] = history and summarise(history, len(plan.lineage.inherited))
+    results["tasks"] = [asdict(replace(task, accuracy={})) for task in tasks]
+    for task in results["tasks"]:
+        del task["accuracy"]
+    return results

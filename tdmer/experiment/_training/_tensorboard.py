@@ -1,0 +1,131 @@
+"""A run's losses and accuracies as TensorBoard events."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tdmer.experiment._planning import Plan, own_stages
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._store import Position, RunFolder, TaskResult
+from tdmer.experiment._training._monitor import Monitor
+from tdmer.learners import Stage, Task
+
+
+@contextmanager
+def logging_to_tensorboard(
+    plan: Plan, processes: ProcessGroup, folder: RunFolder, monitor: Monitor
+) -> Iterator[Monitor]:
+    """`monitor`, and a log beside it if the settings ask for one."""
+    if not (plan.request.tensorboard and processes.leads):
+        yield monitor
+        return
+    log = _Log(plan, folder, monitor)
+    try:
+        yield log
+    finally:
+        log.close()
+
+
+class _Log(Monitor):
+    """Losses by the epoch of the whole run, and accuracies by the task, both from 1.
+
+    A resumed run repeats the epochs after its checkpoint. TensorBoard's readers differ in what
+    they make of that, so it starts a new file with the earlier losses and deletes the old one.
+    """
+
+    def __init__(self, plan: Plan, folder: RunFolder, inner: Monitor) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._inner, self._folder = inner, folder
+        self._epochs_before = _epochs_before_stages(plan)
+        self._stale = folder.logs()
+        self._writer = SummaryWriter(str(folder.path), filename_suffix=".tdmer")
+        self._inherited_tasks = len(plan.lineage.inherited)
+        self._step = 0
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def run_resumed(self, finished_tasks: int, position: Position | None) -> None:
+        if position is None:
+            later = (x for (task, _), x in self._epochs_before.items() if task >= finished_tasks)
+            done = min(later)
+        else:
+            done = self._epochs_before[finished_tasks, position.stage] + position.epochs
+        for step, (loss, time) in sorted(_read_losses(self._stale).items()):
+            if step <= done:
+                self._writer.add_scalar("loss", loss, step, walltime=time)
+        # The log may have been off, or the run killed between a checkpoint and its accuracies.
+        own_tasks = range(self._inherited_tasks, finished_tasks)
+        if own_tasks and (checkpoint := self._folder.read_checkpoint()):
+            for index in own_tasks:
+                self._add_accuracies(index, checkpoint.finished[index])
+        self._replace_stale_files()
+        self._inner.run_resumed(finished_tasks, position)
+
+    def work_planned(self, images: int) -> None:
+        self._replace_stale_files()
+        self._inner.work_planned(images)
+
+    def epoch_started(self, task: Task, stage: Stage, epoch: int, epochs: int) -> None:
+        self._step = self._epochs_before[task.index, stage.name] + epoch + 1
+        self._inner.epoch_started(task, stage, epoch, epochs)
+
+    def step_finished(self, images: int) -> None:
+        self._inner.step_finished(images)
+
+    def passes_finished(self, images: int) -> None:
+        self._inner.passes_finished(images)
+
+    def epoch_finished(self, loss: float) -> None:
+        self._writer.add_scalar("loss", loss, self._step)
+        self._writer.flush()  # before the checkpoint that may follow
+        self._inner.epoch_finished(loss)
+
+    def task_finished(self, task: Task, result: TaskResult) -> None:
+        self._add_accuracies(task.index, result)
+        self._writer.flush()
+        self._inner.task_finished(task, result)
+
+    def _add_accuracies(self, index: int, result: TaskResult) -> None:
+        for name, accuracy in result.accuracy.items():
+            groups = {
+                "accuracy": accuracy.overall,
+                "top5": accuracy.top5,
+                "old_classes": accuracy.old,
+                "new_classes": accuracy.new,
+            }
+            for group, percent in groups.items():
+                if percent is not None:
+                    self._writer.add_scalar(f"{group}/{name}", percent, index + 1)
+
+    def _replace_stale_files(self) -> None:
+        self._writer.flush()
+        while self._stale:
+            self._stale.pop().unlink(missing_ok=True)
+
+
+def _epochs_before_stages(plan: Plan) -> dict[tuple[int, str], int]:
+    """By task and stage. The last entry stands for the end of the run."""
+    epochs = {
+        (task.index, stage.name): stage.schedule.epochs
+        for task, stages in own_stages(plan)
+        for stage in stages
+    }
+    places = [*epochs, (len(plan.tasks), "")]
+    return dict(zip(places, itertools.accumulate(epochs.values(), initial=0), strict=True))
+
+
+def _read_losses(files: list[Path]) -> dict[int, tuple[float, float]]:
+    """Each step's loss and time. A file that a kill cut short is read as far as it goes."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    events: Iterator[Any] = (x for file in files for x in LegacyEventFileLoader(str(file)).Load())
+    return {
+        event.step: (value.simple_value, event.wall_time)
+        for event in events
+        for value in event.summary.value
+        if value.tag == "loss"
+    }

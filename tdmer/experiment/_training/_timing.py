@@ -1,0 +1,98 @@
+"""Estimates how long a run would take, by timing a few steps on random images."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from tdmer.data import ResidentImages
+from tdmer.experiment._planning import Plan, grow
+from tdmer.experiment._processes import ProcessGroup
+from tdmer.experiment._seeds import seeded
+from tdmer.experiment._training._evaluation import infer
+from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._loop import StageTrainer
+from tdmer.experiment._training._pools import make_pool
+from tdmer.learners import Learner, Stage, Task
+from tdmer.models import frozen_parts_folded
+from tdmer.ops import Batch
+
+_FEWEST_IMAGES = 2
+_SECONDS_A_STEP = 0.5  # a smaller batch is timed if a whole one would take longer
+
+
+def estimate_seconds(plan: Plan, processes: int = 1) -> float | None:
+    """The time for training, herding and scoring. None if the learner cannot take a trial step.
+
+    The first, second and last tasks are timed. Those between are interpolated, as networks grow.
+    """
+    own, learner = plan.own_tasks, plan.new_learner()
+    timed = sorted({task.index for task in (*own[:2], own[-1])})
+    rates = []
+    for task in plan.tasks:
+        grow(learner, task, plan.training.seed, plan.device)
+        if task.index in timed:
+            exemplars = dict(enumerate(plan.expected_exemplars(task.old_classes)))
+            try:
+                with seeded(0, plan.device):
+                    rates.append(_rates(plan, learner, replace(task, exemplars=exemplars)))
+            except Exception:  # a user's learner may need what `prepare` finds in real images
+                return None
+    seconds = 0.0
+    for task in own:
+        training, scoring = (
+            np.interp(task.index, timed, rate) for rate in zip(*rates, strict=True)
+        )
+        images = sum(_images(plan, task, stage) for stage in plan.stages(learner, task))
+        seconds += training * images + scoring * sum(plan.forward_passes(task))
+    return round(float(seconds) / processes, 1)
+
+
+def _images(plan: Plan, task: Task, stage: Stage) -> int:
+    return stage.schedule.epochs * plan.epoch_length(task, stage)
+
+
+def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float]:
+    """The seconds for one image in training, over all the task's stages, and in scoring."""
+    training = replace(plan.training, compile=False, cuda_graphs=False)
+    stages = plan.stages(learner, task)
+    seconds = 0.0
+    with frozen_parts_folded(learner, partial(forward_in, training.precision)):
+        for stage in stages:
+            learner.eval()
+            trainer = StageTrainer(task, stage, training, plan.device, ProcessGroup())
+            stage.network.train()
+            step = partial(trainer.step, total=training.batch_size)
+            seconds += _images(plan, task, stage) * _seconds_an_image(plan, task, step)
+    learner.eval()
+    with torch.no_grad():
+        scoring = _seconds_an_image(plan, task, lambda batch: infer(learner, batch.images))
+    return seconds / max(1, sum(_images(plan, task, stage) for stage in stages)), scoring
+
+
+def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -> float:
+    """In a whole batch. A step has a fixed cost too, so two sizes give a straight line."""
+
+    def seconds(size: int) -> float:
+        pixels = torch.randint(256, (size, *plan.dataset.image_shape), dtype=torch.uint8)
+        labels = task.seen_classes - 1 - torch.arange(size) % max(1, task.new_classes)
+        images = ResidentImages(pixels.to(plan.device), labels.to(plan.device))
+        pool, times = make_pool(plan, images, None), []
+        for _ in range(2):  # the first one warms up
+            start = time.perf_counter()
+            step(next(pool.epoch(size, size, torch.Generator())))
+            if plan.device.type == "cuda":
+                torch.cuda.synchronize(plan.device)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    whole, small = plan.training.batch_size, seconds(_FEWEST_IMAGES)
+    size = whole
+    if plan.device.type == "cpu":
+        size = min(whole, max(4, int(_SECONDS_A_STEP / small)) * _FEWEST_IMAGES)
+    large = seconds(size)
+    slope = max(0, large - small) / max(1, size - _FEWEST_IMAGES)
+    return (large + slope * (whole - size)) / whole

@@ -1,0 +1,94 @@
+"""Counts a run's arithmetic: the multiply-adds of its convolutions and matrix products."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from tdmer.ops import WINOGRAD_OPS
+
+RESNET32_IMAGE = 206_143_488  # one 32² image, forward and backward, without the head
+
+_ATEN = torch.ops.aten
+_LIKE = {  # ops that torch has no formula for, and those whose formula fits them
+    _ATEN.addmm_: _ATEN.addmm,
+    _ATEN._scaled_dot_product_flash_attention_for_cpu: _ATEN._scaled_dot_product_flash_attention,
+    _ATEN._scaled_dot_product_flash_attention_for_cpu_backward: (
+        _ATEN._scaled_dot_product_flash_attention_backward
+    ),
+}
+
+
+@dataclass
+class Effort:
+    """What a task has taken so far."""
+
+    updates: int = 0
+    multiply_adds: int | None = 0  # None if a release that did not count began the task
+
+    def count(self, multiply_adds: float) -> None:
+        if self.multiply_adds is not None:
+            self.multiply_adds += round(multiply_adds)
+
+
+class Meter(TorchDispatchMode):
+    """Only watches. A Winograd convolution counts as the direct one that it replaces."""
+
+    multiply_adds = 0
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op: Any = getattr(func, "overloadpacket", None)
+        kwargs = kwargs or {}
+        if op is not None and op not in flop_registry and torch.is_inference_mode_enabled():
+            with self:  # that mode passes `linear` and `conv2d` on whole
+                if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return out
+        out = func(*args, **kwargs)
+        if op in WINOGRAD_OPS:
+            self.multiply_adds += convolution_cost(args[0])
+        elif op is _ATEN.convolution_backward:  # torch's formula overlooks groups
+            gradient, maps, weight, *_, is_transposed, _, _, wanted = args
+            one = (maps if is_transposed else gradient).numel() * weight[0].numel()
+            self.multiply_adds += one * sum(wanted[:2])
+        elif formula := flop_registry.get(_LIKE.get(op, op)):
+            self.multiply_adds += formula(*args, **kwargs, out_val=out) // 2
+        return out
+
+
+_meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
+
+
+@contextmanager
+def metered() -> Iterator[Meter]:
+    token = _meter.set(meter := Meter())
+    try:
+        with torch.compiler.set_stance("force_eager"), meter:
+            yield meter
+    finally:
+        _meter.reset(token)
+
+
+def note_convolutions(count: int, result: Tensor) -> None:
+    """For a kernel that does not pass through torch's dispatcher."""
+    if (meter := _meter.get()) is None:
+        return
+    cost = count * convolution_cost(result)
+    meter.multiply_adds += cost
+
+    def note_both_gradients(_: Tensor) -> None:
+        meter.multiply_adds += 2 * cost
+
+    if result.requires_grad:
+        result.register_hook(note_both_gradients)
+
+
+def convolution_cost(maps: Tensor) -> int:
+    """Of a 3×3 convolution that keeps the shape of the maps, or of one of its two gradients."""
+    return 9 * maps.numel() * maps.shape[1]

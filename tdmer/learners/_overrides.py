@@ -1,0 +1,60 @@
+"""Any schedule, with another learning rate, weight decay or optimiser."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, optim
+
+from tdmer.learners._schedule import Schedule, fused
+
+
+class Choice(NamedTuple):
+    """An optimiser that can replace a learner's own."""
+
+    kind: type[optim.Optimizer]
+    usual_rate: float
+    options: dict[str, Any]
+
+
+OPTIMIZERS = {
+    "sgd": Choice(optim.SGD, 0.1, {"momentum": 0.9, "weight_decay": 5e-4}),
+    "adamw": Choice(optim.AdamW, 1e-3, {"weight_decay": 0.01}),
+}
+
+
+def uses_optimizer(schedule: Schedule, name: str) -> bool:
+    return type(schedule.optimizer([nn.Parameter(torch.zeros(1, 1))])) is OPTIMIZERS[name].kind
+
+
+@dataclass(frozen=True)
+class Overridden:
+    """None keeps the schedule's own weight decay or optimiser."""
+
+    schedule: Schedule
+    rate_factor: float
+    weight_decay: float | None
+    optimizer_name: str | None
+
+    @property
+    def epochs(self) -> int:
+        return self.schedule.epochs
+
+    def scaled(self, factor: float) -> Schedule:
+        return replace(self, schedule=self.schedule.scaled(factor))
+
+    def learning_rate(self, epoch: int) -> float:
+        return self.rate_factor * self.schedule.learning_rate(epoch)
+
+    def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        if self.optimizer_name is None:
+            optimizer = self.schedule.optimizer(parameters)
+        else:
+            kind, rate, options = OPTIMIZERS[self.optimizer_name]
+            optimizer = fused(kind, parameters, lr=rate, **options)
+        if self.weight_decay is not None:
+            groups = optimizer.param_groups  # of which some may be spared on purpose
+            for group in [x for x in groups if x.get("weight_decay")] or groups:
+                group["weight_decay"] = self.weight_decay
+        return optimizer
