@@ -11,7 +11,7 @@ from tdmer.learners._muon import LinearMuon
 from tdmer.models import Block, Outputs
 from tdmer.ops import Batch
 
-FIRST_EPOCHS, LATER_EPOCHS = 40, 10
+FIRST_EPOCHS, LATER_EPOCHS = 40, 14
 SMALL_SIDE = 0.75  # of the image's
 BRANCH_SCALE = 0.3  # at first, of a CIFAR ResNet's residual branches
 RATE_CHANGES = 16  # in an epoch

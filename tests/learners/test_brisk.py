@@ -53,7 +53,7 @@ def test_muon_turns_a_convolution_by_the_rate_and_gives_the_rest_to_adam():
     assert bias.tolist() == approx([-0.05, 0.05])
 
 
-@pytest.mark.parametrize(("task", "epochs", "peak"), [(FIRST, 40, 0.03), (SECOND, 10, 0.0235)])
+@pytest.mark.parametrize(("task", "epochs", "peak"), [(FIRST, 40, 0.03), (SECOND, 14, 0.0235)])
 def test_both_stages_share_one_rise_and_fall(task, epochs, peak):
     small, full = (stage.schedule for stage in brisk().stages(task))
     assert (small.epochs, small.epochs + full.epochs) == (epochs * 3 // 4, epochs)
