@@ -1,6 +1,7 @@
 # Each target but gpu-check works alone on a fresh clone: it creates .venv and installs what it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 
 # One architecture builds fastest: this machine's GPUs, or any one where there is none.
 TDMER_CUDA_ARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),90)
@@ -9,13 +10,16 @@ export TDMER_CUDA_ARCHS
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench fuzz cuda-check package-check gpu-check
+.PHONY: demo test test-all lint format bench fuzz cuda-check package-check gpu-check
 
 demo: .venv/.package
 	$(BIN)/tdmer demo
 
 test: .venv/.package .venv/.tools
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: .venv/.package .venv/.tools
+	$(PYTEST)
 
 lint: .venv/.package .venv/.tools
 	$(BIN)/ruff check
