@@ -1,8 +1,9 @@
-"""Imports point one way."""
+"""Imports point one way, form no circle, and enter another package only by its front door."""
 
 import ast
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -11,45 +12,101 @@ import tdmer
 
 PACKAGE = Path(tdmer.__file__).parent
 CORE = {"ops", "codecs", "memory"}
+TRAINER = CORE | {"data", "models", "learners", "experiment"}
 MAY_IMPORT = {
     "ops": {"_native"},
     "codecs": {"ops"},
     "memory": {"codecs", "ops"},
     "data": CORE,
     "models": set(),
-    "learners": {"models"},
-    "experiment": CORE | {"data", "models", "learners"},
+    "learners": {"models", "ops"},
+    "experiment": TRAINER,
     "tools": CORE | {"data"},
     "integrations": CORE,
-    "cli": CORE | {"data", "models", "learners", "experiment", "tools"},
+    "_api": TRAINER | {"tools"},
+    "_sweep": TRAINER,
+    "_report": TRAINER | {"tools"},
+    "cli": TRAINER | {"tools", "_api", "_sweep", "_report"},
 }
 
 
-def imported_layers(source):
-    """`tdmer` itself stands for the three layers whose names it gathers."""
-    layers = set()
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+FILES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
+PACKAGES = {name for name, path in FILES.items() if path.name == "__init__.py"}
+DOORS = PACKAGES - {"tdmer.ops._sparse"}  # a folder of ops, with no door of its own
+
+
+def imported_modules(source):
+    """tdmer's modules that the source imports anywhere, inside functions too."""
+    found = set()
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "a relative import would hide its layer"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, layer, *_ in (f"{name}.".split(".") for name in names):
-            if package == "tdmer":
-                layers |= {layer} if layer in {*MAY_IMPORT, "_native"} else CORE
-    return layers
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {x if x in {*FILES, "tdmer._native"} else node.module for x in names}
+    return {name for name in found if name.split(".")[0] == "tdmer"}
+
+
+IMPORTS = {name: imported_modules(path.read_text("utf-8")) for name, path in FILES.items()}
+
+
+def layers(modules):
+    """`tdmer` itself stands for the three layers whose names it gathers."""
+    return {layer for name in modules for layer in name.split(".")[1:2] or CORE}
+
+
+def passes_a_door(importer, imported):
+    """Whether `imported` lies inside a package that `importer` is outside of."""
+    around = (door for door in DOORS if imported.startswith(f"{door}."))
+    return any(not f"{importer}.".startswith(f"{door}.") for door in around)
+
+
+def find_circle(imports):
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
 
 
 def test_every_form_of_import_is_seen():
-    assert imported_layers("def f():\n  from tdmer.cli._app import main") == {"cli"}
-    assert imported_layers("from tdmer import data\nimport tdmer.models") == {"data", "models"}
-    assert imported_layers("import tdmer") == imported_layers("from tdmer import CP") == CORE
+    assert imported_modules("def f():\n  from tdmer.cli._app import main") == {"tdmer.cli._app"}
+    assert layers(imported_modules("from tdmer import data\nimport tdmer.models")) == {
+        "data",
+        "models",
+    }
+    assert layers(imported_modules("import tdmer\nfrom tdmer import CP\nimport torch")) == CORE
 
 
-@pytest.mark.parametrize("layer", sorted(p.parent.name for p in PACKAGE.glob("*/__init__.py")))
+def test_a_circle_and_a_way_past_a_door_are_seen():
+    assert set(find_circle({"a": {"b"}, "b": {"c"}, "c": {"a"}})) == {"a", "b", "c"}
+    assert passes_a_door("tdmer.cli._run", "tdmer.experiment._store")
+    assert passes_a_door("tdmer.experiment._launch", "tdmer.experiment._store._folder")
+    assert not passes_a_door("tdmer.experiment._launch", "tdmer.experiment._store")
+
+
+@pytest.mark.parametrize("layer", sorted(layers(PACKAGES - {"tdmer"})))
 def test_a_layer_imports_only_those_below(layer):
-    for path in (PACKAGE / layer).rglob("*.py"):
-        assert imported_layers(path.read_text("utf-8")) <= MAY_IMPORT[layer] | {layer}, path
+    for name in (x for x in FILES if x.split(".")[1:2] == [layer]):
+        assert layers(IMPORTS[name]) <= MAY_IMPORT[layer] | {layer}, name
+
+
+def test_no_import_goes_past_a_front_door():
+    assert [
+        (x, y) for x, imported in IMPORTS.items() for y in imported if passes_a_door(x, y)
+    ] == []
+
+
+def test_no_imports_form_a_circle():
+    """The top package is left out: it offers the trainer's names, and loads them on first use."""
+    assert find_circle({name: x for name, x in IMPORTS.items() if name != "tdmer"}) is None
 
 
 def test_importing_tdmer_loads_only_the_core():
