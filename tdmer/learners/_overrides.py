@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn, optim
 
+from tdmer.learners._optimizers import ClippingSGD, SharpnessAwareAdamW
 from tdmer.learners._schedule import Schedule, fused
 
 
@@ -16,21 +17,24 @@ class Choice(NamedTuple):
     kind: type[optim.Optimizer]
     usual_rate: float
     options: dict[str, Any]
+    variant: type[optim.Optimizer]  # a learner that uses this keeps it
 
 
 OPTIMIZERS = {
-    "sgd": Choice(optim.SGD, 0.1, {"momentum": 0.9, "weight_decay": 5e-4}),
-    "adamw": Choice(optim.AdamW, 1e-3, {"weight_decay": 0.01}),
+    "sgd": Choice(optim.SGD, 0.1, {"momentum": 0.9, "weight_decay": 5e-4}, ClippingSGD),
+    "adamw": Choice(optim.AdamW, 1e-3, {"weight_decay": 0.01}, SharpnessAwareAdamW),
 }
 
 
 def uses_optimizer(schedule: Schedule, name: str) -> bool:
-    return type(schedule.optimizer([nn.Parameter(torch.zeros(1, 1))])) is OPTIMIZERS[name].kind
+    """Other subclasses do not count: Muon derives from AdamW, but is another optimiser."""
+    own = schedule.optimizer([nn.Parameter(torch.zeros(1, 1))])
+    return type(own) in (OPTIMIZERS[name].kind, OPTIMIZERS[name].variant)
 
 
 @dataclass(frozen=True)
 class Overridden:
-    """None keeps the schedule's own weight decay or optimiser."""
+    """Multiplies a schedule's learning rates. None keeps its weight decay or its optimiser."""
 
     schedule: Schedule
     rate_factor: float
@@ -51,7 +55,7 @@ class Overridden:
         if self.optimizer_name is None:
             optimizer = self.schedule.optimizer(parameters)
         else:
-            kind, rate, options = OPTIMIZERS[self.optimizer_name]
+            kind, rate, options, _ = OPTIMIZERS[self.optimizer_name]
             optimizer = fused(kind, parameters, lr=rate, **options)
         if self.weight_decay is not None:
             groups = optimizer.param_groups  # of which some may be spared on purpose

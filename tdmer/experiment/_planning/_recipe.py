@@ -17,23 +17,37 @@ class Recipe:
 
     def apply(self, stages: list[Stage]) -> list[Stage]:
         """One task's stages, which keep their proportions of epochs and of rates."""
-        scale = self.epoch_scale
-        if self.epochs is not None:
-            scale = self.epochs / max(1, sum(stage.schedule.epochs for stage in stages))
-        is_swapped = self.optimizer and not all(
-            uses_optimizer(x.schedule, self.optimizer) for x in stages
-        )
-        optimizer = self.optimizer if is_swapped else None
+        if self.epochs is None:
+            stages = [_scaled(stage, self.epoch_scale) for stage in stages]
+        elif stages:
+            stages = _lasting(stages, self.epochs)
+
+        optimizer = self.optimizer
+        if optimizer and all(uses_optimizer(stage.schedule, optimizer) for stage in stages):
+            optimizer = None
         rate = self.lr or (OPTIMIZERS[optimizer].usual_rate if optimizer else None)
+        if rate is None and self.weight_decay is None:
+            return stages
         factor = rate / (max(map(_highest_rate, stages), default=0) or 1) if rate else 1.0
+        return [
+            replace(x, schedule=Overridden(x.schedule, factor, self.weight_decay, optimizer))
+            for x in stages
+        ]
 
-        def changed(stage: Stage) -> Stage:
-            schedule = stage.schedule.scaled(scale)
-            if rate or self.weight_decay is not None:
-                schedule = Overridden(schedule, factor, self.weight_decay, optimizer)
-            return replace(stage, schedule=schedule)
 
-        return [changed(stage) for stage in stages]
+def _scaled(stage: Stage, factor: float) -> Stage:
+    return replace(stage, schedule=stage.schedule.scaled(factor))
+
+
+def _lasting(stages: list[Stage], epochs: int) -> list[Stage]:
+    """The stages with `epochs` in all. The longest makes up for the rounding of the others."""
+    lengths = [stage.schedule.epochs for stage in stages]
+    scaled = [_scaled(stage, epochs / max(1, sum(lengths))) for stage in stages]
+    if missing := epochs - sum(stage.schedule.epochs for stage in scaled):
+        longest = lengths.index(max(lengths))
+        wanted = max(1, scaled[longest].schedule.epochs + missing)
+        scaled[longest] = _scaled(stages[longest], wanted / max(1, lengths[longest]))
+    return scaled
 
 
 def _highest_rate(stage: Stage) -> float:
