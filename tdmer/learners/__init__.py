@@ -25,7 +25,7 @@ from tdmer.learners._registry import LEARNERS, register_learner
 from tdmer.learners._replay import Replay
 from tdmer.learners._schedule import CosineSGD, Schedule, SteppedSGD
 from tdmer.learners._wa import WA
-from tdmer.models import Frozen, Outputs
+from tdmer.models import Classifier, Frozen, Outputs
 from tdmer.ops import Batch
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "Batch",
     "BiC",
     "Brisk",
+    "Classifier",
     "CosineAdamW",
     "CosineSGD",
     "DERPlusPlus",

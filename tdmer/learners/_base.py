@@ -71,9 +71,9 @@ class Stage:
     in train mode and the rest of the learner in eval mode.
 
     The "mixed" pool is the task's images with the old classes' exemplars. If a stage sets
-    `held_out`, that many images of each class are moved from it to the "held-out" pool, whose
-    stages run next. The "memory" pool is the exemplars alone, the new classes' included, so its
-    stages run last.
+    `held_out`, that many images of each class are moved from it to the "held-out" pool, for all of
+    the task's stages. The stages on that pool run next, unless it is empty. The "memory" pool is
+    the exemplars alone, the new classes' included, so its stages run last.
     """
 
     name: str

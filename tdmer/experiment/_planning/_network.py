@@ -1,6 +1,6 @@
 """Builds a run's learner, and grows it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
@@ -49,14 +49,29 @@ class Network:
             raise SettingsError(str(error)) from error
 
 
-@torch.no_grad()
 def blank_extras(
-    learner: Learner, first: Task, shape: ImageShape, device: torch.device
+    learner: Learner, tasks: Sequence[Task], shape: ImageShape, device: torch.device
 ) -> dict[str, torch.Tensor]:
     """One row of zeros for each extra that a fresh learner stores. This grows the learner."""
     if type(learner).exemplar_extras is Learner.exemplar_extras:
         return {}
-    grow(learner, first, 0, device)
+    blanks = [_blank_extras_after(learner, task, shape, device) for task in tasks[:2]]
+    first, second = (
+        {name: tuple(row.shape[1:]) for name, row in blanks[i].items()} for i in (0, -1)
+    )
+    if first != second:
+        raise SettingsError(
+            f"the learner's extras have the shapes {first} in task 1 but {second} in task 2; "
+            "keep them fixed, such as by padding logits to setup.classes"
+        )
+    return blanks[0]
+
+
+@torch.no_grad()
+def _blank_extras_after(
+    learner: Learner, task: Task, shape: ImageShape, device: torch.device
+) -> dict[str, torch.Tensor]:
+    grow(learner, task, 0, device)
     extras = learner.exemplar_extras(learner.eval()(torch.zeros(2, *shape, device=device)))
     for name, rows in extras.items():
         if not name.isidentifier() or name[0] == "_" or iskeyword(name) or hasattr(Batch, name):

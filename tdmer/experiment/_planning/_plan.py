@@ -1,7 +1,7 @@
 """A plan: all that a run will do, with no gap and no `auto` left."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tdmer.codecs import Codec
 from tdmer.data import Dataset
+from tdmer.experiment._errors import require_known
 from tdmer.experiment._planning._compression import Compression
 from tdmer.experiment._planning._network import Network
 from tdmer.experiment._planning._recipe import Recipe
@@ -84,6 +85,10 @@ class Plan:
     def stages(self, learner: Learner, task: Task) -> list[Stage]:
         """The task's stages in the order in which they run, with their final schedules."""
         stages = self.recipe.apply(learner.stages(as_learner_sees(task, self.tasks)))
+        for stage in stages:
+            require_known("pool", stage.pool, POOLS)
+        held_out = max((stage.held_out for stage in stages), default=0)  # one split serves them all
+        stages = [replace(stage, held_out=held_out) for stage in stages]
         return sorted(stages, key=lambda stage: POOLS.index(stage.pool))
 
     def adaptive_copies(self, task: Task) -> int:
@@ -102,9 +107,9 @@ class Plan:
         sizes = [*map(sum, self.expected_exemplars(task.old_classes, as_raw)), *task.class_sizes]
         if LEARNERS[self.network.learner].keeps_all_data:
             sizes += self.inventory.class_sizes[: task.old_classes]
-        else:
+        held_out = sum(held_out_count(size, stage.held_out) for size in sizes)
+        if not LEARNERS[self.network.learner].keeps_all_data:
             sizes.append(sum(task.revisited.values()))
-        held_out = sum(held_out_count(size, stage.held_out) for size in sizes[: task.seen_classes])
         if stage.pool == "held-out":
             return held_out
         return sum(sizes) - held_out + (0 if as_raw else self.adaptive_copies(task))
