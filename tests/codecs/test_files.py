@@ -53,7 +53,8 @@ def test_a_tensor_larger_than_the_file_is_refused(path):
     [
         (("format",), 2, "format 2.*upgrade"),
         (("format",), "1", "metadata is damaged"),
-        (("kind",), "checkpoint", "holds 'checkpoint'"),
+        (("kind",), "checkpoint", "a run's checkpoint.*load_model"),
+        (("kind",), "atlas", "holds 'atlas'"),
         (("colour",), "blue", r"unknown fields \['colour'\].*upgrade"),
         (("image_shape",), [3, 10**6, 10**6], "size limit"),
         (("image_shape",), [1, -3, -4], "image size"),

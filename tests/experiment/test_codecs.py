@@ -10,7 +10,7 @@ from tdmer.codecs._registry import CODECS
 from tdmer.data._pool import Pool
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._loading import load_settings
-from tdmer.experiment._training import _exemplars, _mrdc
+from tdmer.experiment._training import _exemplars
 from tdmer.experiment._training._run import Run
 from tests.experiment.test_resume import break_at
 from tests.experiment.tiny import assert_same_outcome, colour_patches, run_in, write_patches
@@ -77,7 +77,7 @@ def test_the_boxes_of_cim_come_from_the_network(plan, monkeypatch):
 
 
 def test_mrdc_sets_the_memorys_quality(plan, monkeypatch):
-    monkeypatch.setattr(_mrdc, "QUALITIES", (33, 44))
+    monkeypatch.setattr(tdmer.JPEG, "_candidates", lambda *_: (tdmer.JPEG(33), tdmer.JPEG(44)))
     run = Run(plan(codec="jpeg", mrdc=True, classes=4, **NOT_CP))
     assert run.complete()["codec"]["quality"] == run.memory.codec.quality
     assert run.memory.codec.quality in (33, 44)

@@ -48,8 +48,9 @@ def test_first_tasks_that_differ_are_each_trained(tmp_path):
         *({"codec": "cp"}, {"codec": "cp", "rank": 3}, {"codec": "cp", "equal_updates": True}),
         {"batch_size": 32},
     ]
+    shared = {"classes": 2, "epoch_scale": 0.015}  # any shorter, and LwF's schedule is iCaRL's
     for number, changes in enumerate(variants):
-        assert trains_first_task(tmp_path, str(number), classes=2, **changes), changes
+        assert trains_first_task(tmp_path, str(number), **shared, **changes), changes
 
 
 def test_a_damaged_first_task_is_trained_again(tmp_path):

@@ -140,24 +140,34 @@ def test_a_memory_stage_sees_the_exemplars_of_all_classes(plan, monkeypatch):
             extra = replace(main, name="balance", pool="memory", loss=loss)
             return [main, extra] if task.index else [main]
 
+    class LastEpoch(Monitor):
+        def epoch_started(self, *_):
+            seen.clear()
+
     monkeypatch.setitem(LEARNERS, "balanced", Balanced)
-    Run(plan(learner="balanced", codec="raw", classes=4)).complete()
+    Run(plan(learner="balanced", codec="raw", classes=4), LastEpoch()).complete()
     assert sorted(seen) == sorted([0, 1, 2, 3] * 6)
 
 
 def test_the_announced_work_is_the_work_done(plan):
     class Counter(Monitor):
-        done = 0
+        done = passes = 0
 
         def work_planned(self, images):
-            totals.append(self.done + images)
+            totals.append(self.done + self.passes + images)
+
+        def passes_finished(self, images):
+            self.passes += images
 
         def step_finished(self, images):
             self.done += images
 
     totals, counter = [], Counter()
     Run(plan(), counter).complete()
-    assert totals == [counter.done] * 3 == [2 * (88 + 168 + 180)] * 3
+    assert totals == [counter.done + counter.passes] * 3
+    assert counter.done == 2 * (88 + 168 + 180)
+    # Each new image is herded, each exemplar seen twice, and each test image so far scored.
+    assert counter.passes == pytest.approx((240 + 2 * (80 + 92 + 84) + 240) / 3, abs=6)
 
 
 @pytest.mark.parametrize(

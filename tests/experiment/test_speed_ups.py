@@ -91,7 +91,7 @@ def test_float32_sends_the_plain_convolutions_to_the_kernel(monkeypatch):
         channels.append(maps.shape[1])
         return convolve(maps, *rest)
 
-    monkeypatch.setattr(_convolution, "convolve", counted)
+    monkeypatch.setattr("tdmer.experiment._training._forward.convolve", counted)
     found = forward_in("fp32", network, IMAGES, may_fuse=False)
     torch.testing.assert_close(found, network(IMAGES), rtol=0, atol=1e-4)
     assert channels == [16, 16, 32, 64]

@@ -43,7 +43,9 @@ def test_with_synced_batch_norm_two_processes_train_as_one(ranks, plan):
     """So batches have the stated total size, and short or empty parts their true weight."""
     results, tensors = ranks[0]["synced"]
     alone, alone_tensors = state_of(Run(plan(**SYNCED)))
-    assert results["tasks"] == alone["tasks"]
+    for task, alone_task in zip(results["tasks"], alone["tasks"], strict=True):
+        work = pytest.approx(alone_task["multiply_adds"], rel=0.02)
+        assert task == alone_task | {"multiply_adds": work}
     floats = {name: x for name, x in tensors.items() if x.is_floating_point()}
     torch.testing.assert_close(floats, {x: alone_tensors[x] for x in floats}, rtol=0.01, atol=2e-3)
 

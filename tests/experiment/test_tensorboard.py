@@ -89,6 +89,6 @@ def test_only_the_leader_logs(plan, tmp_path):
 
 
 def test_the_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr("tdmer.experiment._settings._sources.find_spec", lambda _: None)
+    monkeypatch.setattr("tdmer.experiment._loading.find_spec", lambda _: None)
     with pytest.raises(tdmer.SettingsError, match=r'pip install "\.\[tensorboard\]"'):
         load_settings(flags={"tensorboard": True})

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from tdmer import __version__
+import tdmer
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(tdmer.__file__).resolve().parent
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     }
     return {
         "versions": {
-            "tdmer": __version__,
+            "tdmer": tdmer.__version__,
             "python": platform.python_version(),
             **libraries,
             "cuda": torch.version.cuda,
