@@ -56,7 +56,7 @@ class Checkpoint:
             "config": self.config,
             "processes": self.processes,
             "inventory": asdict(self.inventory),
-            "finished": [asdict(task) for task in self.finished],
+            "finished": [task.to_json() for task in self.finished],
             "position": None if self.position is None else asdict(self.position),
         }
         if self.lineage is not None:

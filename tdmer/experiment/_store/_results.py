@@ -42,6 +42,10 @@ class TaskResult:
         accuracy = {name: Accuracy(**scores) for name, scores in fields["accuracy"].items()}
         return replace(cls(**fields), accuracy=accuracy)
 
+    def to_json(self) -> dict[str, Any]:
+        """Shares its lists, which `asdict` would copy number by number in every checkpoint."""
+        return vars(self) | {"accuracy": {name: vars(x) for name, x in self.accuracy.items()}}
+
     def without_confusion(self) -> "TaskResult":
         accuracy = {name: replace(a, confusion=None) for name, a in self.accuracy.items()}
         return replace(self, accuracy=accuracy)
