@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from tdmer._report._comparable import COMPRESSION, key, protocol
 from tdmer._report._drawing import Plot, finish, legend_below, looks, panels, wrapped
-from tdmer._report._groups import Group, split_by, spread
+from tdmer._report._groups import Group, averaged, split_by, spread
 from tdmer._report._labels import headline, make_labels
 from tdmer._report._text import counted, plain
 
@@ -25,14 +25,26 @@ def plot_curves(groups: list[Group], classifier: str) -> Plot:
         _draw(panel, part, classifier)
         subject = headline([group.given for group in part])
         panel.set_title(wrapped(subject, 96 if len(parts) == 1 else 82), size=9.5)
-    seeds = sorted({len(group.scores(classifier)) for group in groups})
-    note = counted(seeds[-1], "seed")
-    if seeds[-1] > 1:
-        note = f"mean ± deviation over {f'{seeds[0]} to ' * (len(seeds) > 1)}{note}"
-    title = f"Accuracy on all classes seen ({plain(classifier)}, {note})"
+    title = f"Accuracy on all classes seen ({plain(classifier)}, {_extent(groups, classifier)})"
     figure.suptitle(title, x=0.63 / figure.get_figwidth(), ha="left", weight="bold", size=12)
-    caption = "Accuracy after each task. A band is one standard deviation over seeds either way."
+    caption = (
+        "Accuracy after each task. "
+        f"A band is one standard deviation over {averaged(groups)} either way."
+    )
     return finish(figure, "accuracy", caption, dpi=200 if len(parts) == 1 else 130)
+
+
+def _extent(groups: list[Group], classifier: str) -> str:
+    """How many runs a curve stands for."""
+    runs = [len(group.scores(classifier)) for group in groups]
+    orders = [group.orders(classifier) for group in groups]
+    if max(orders) > 1:
+        return f"{_span(runs, 'run')} in {_span(orders, 'class order')}"
+    return "mean ± deviation over " * (max(runs) > 1) + _span(runs, "seed")
+
+
+def _span(counts: list[int], noun: str) -> str:
+    return f"{min(counts)} to " * (min(counts) < max(counts)) + counted(max(counts), noun)
 
 
 def _into_panels(groups: list[Group]) -> list[list[Group]]:

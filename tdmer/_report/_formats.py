@@ -16,7 +16,7 @@ from tdmer._report._text import for_latex, for_markdown, for_spreadsheet
 def to_csv(study: Study) -> str:
     """A row for each group and classifier."""
     rows = [
-        _csv_row(group, classifier)
+        _csv_row(group, classifier, study.averages_orders)
         for group in study.groups
         for classifier in study.classifiers
         if group.scores(classifier)
@@ -28,9 +28,12 @@ def to_csv(study: Study) -> str:
     return text.getvalue()
 
 
-def _csv_row(group: Group, classifier: str) -> dict[str, object]:
-    seeds, gain = list(group.scores(classifier)), group.gain(classifier, "avg")
-    row: dict[str, object] = {"method": group.label, "classifier": classifier, "seeds": len(seeds)}
+def _csv_row(group: Group, classifier: str, averages_orders: bool) -> dict[str, object]:
+    trials, gain = list(group.scores(classifier)), group.gain(classifier, "avg")
+    row: dict[str, object] = {"method": group.label, "classifier": classifier}
+    row["seeds"] = len({trial.seed for trial in trials})
+    if averages_orders:
+        row |= {"orders": group.orders(classifier), "run_count": len(trials)}
     figures: dict[str, Spread | None] = {x: group.metric(classifier, x) for x in METRICS}
     figures |= {f"gain_{x}": group.gain(classifier, x) for x in ("avg", "last")}
     for name, figure in figures.items():
@@ -47,7 +50,7 @@ def _csv_row(group: Group, classifier: str) -> dict[str, object]:
         "updates": group.updates,
         **{name: group.given.get(name) for name in ("dataset", "learner", "codec")},
         "settings": json.dumps(settings),
-        "runs": " | ".join(str(group.runs[seed].folder) for seed in seeds),
+        "runs": " | ".join(str(group.runs[trial].folder) for trial in trials),
     }
 
 

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, and their statistics."""
+"""Runs that differ only in their seed, or also in their class order, and their statistics."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from tdmer._report._comparable import BUDGET, COMPRESSION, PROTOCOL, Config, key
 from tdmer._report._labels import as_given, headline, make_labels
 from tdmer._report._origins import Sources
 from tdmer._report._paper import PaperFigure, paper_figure
-from tdmer._report._runs import MALFORMED, FinishedRun, Scores, find_runs
+from tdmer._report._runs import MALFORMED, FinishedRun, Scores, Trial, find_runs
 from tdmer._report._text import plain
 from tdmer.experiment import AUTO, SettingsError
 
@@ -34,8 +34,10 @@ def spread(values: Iterable[float]) -> Spread | None:
 @dataclass(eq=False)
 class Group:
     settings: Config  # those with an effect, resolved
-    runs: dict[int, FinishedRun] = field(default_factory=dict)  # by seed
+    runs: dict[Trial, FinishedRun] = field(default_factory=dict)
+    order_names: dict[tuple[str, ...], str] = field(default_factory=dict)
     left_to_auto: list[str] = field(default_factory=list)
+    varied: list[str] = field(default_factory=list)  # what auto or a ratio chose anew by order
     label: str = ""
     baseline: "Group | None" = None
     published: PaperFigure | None = None
@@ -52,16 +54,20 @@ class Group:
     def is_compressed(self) -> bool:
         return self.settings.get("codec", "raw") != "raw"
 
-    def scores(self, classifier: str) -> dict[int, Scores]:
+    def scores(self, classifier: str) -> dict[Trial, Scores]:
         return {
             n: run.scores[classifier] for n, run in self.runs.items() if classifier in run.scores
         }
+
+    def orders(self, classifier: str) -> int:
+        """The number of class orders among the runs that have the classifier."""
+        return len({trial.order for trial in self.scores(classifier)})
 
     def metric(self, classifier: str, name: str) -> Spread | None:
         return spread(x.metrics[name] for x in self.scores(classifier).values())
 
     def gain(self, classifier: str, name: str) -> Spread | None:
-        """Over the baseline, on the seeds that both have."""
+        """Over the baseline, on the class orders and seeds that both have."""
         own = self.scores(classifier)
         raw = self.baseline.scores(classifier) if self.baseline else {}
         return spread(own[n].metrics[name] - raw[n].metrics[name] for n in own if n in raw)
@@ -79,6 +85,7 @@ class Group:
 class Study:
     groups: list[Group]
     left_out: list[str]
+    averages_orders: bool
 
     @property
     def classifiers(self) -> list[str]:
@@ -86,14 +93,29 @@ class Study:
         return list(dict.fromkeys(name for run in runs for name in run.scores))
 
     @property
+    def is_split_by_order(self) -> bool:
+        """Whether some groups differ in nothing but their class order."""
+        families = split_by(self.groups, lambda settings: key(settings, ["class_order"]))
+        return any(len({key(group.given) for group in family}) > 1 for family in families)
+
+    @property
     def headline(self) -> str:
         return headline([group.given for group in self.groups])
 
 
-def gather(paths: Sequence[Path]) -> Study:
+def averaged(groups: Iterable[Group]) -> str:
+    """What the groups' means and deviations are taken over."""
+    mixed = [group for group in groups if len(group.runs) > 1]
+    if all(len(group.order_names) == 1 for group in mixed):
+        return "seeds"
+    has_seeds = any(len({trial.seed for trial in group.runs}) > 1 for group in mixed)
+    return "class orders and seeds" if has_seeds else "class orders"
+
+
+def gather(paths: Sequence[Path], average_orders: bool = False) -> Study:
     runs, left_out = find_runs(paths)
     found: dict[str, Group] = {}
-    sources = Sources()
+    sources = Sources(average_orders)
     for run in runs:
         try:
             settings = sources.settings_of(run)
@@ -101,11 +123,21 @@ def gather(paths: Sequence[Path]) -> Study:
         except MALFORMED as error:
             left_out.append(f"{run.folder} has settings that cannot be read: {error}")
             continue
-        group = found.setdefault(key(settings), Group(settings))
-        if (earlier := group.runs.setdefault(run.seed, run)) is not run:
+        if settings.get("codec", "raw") == "raw":
+            left_to_auto = []  # where auto came to raw images, the run is a baseline
+        # Auto and a ratio choose by the first task's images, which depend on the order.
+        identity = key(as_given(settings, left_to_auto) if average_orders else settings)
+        group = found.setdefault(identity, Group(settings))
+        group.left_to_auto = group.left_to_auto or left_to_auto
+        if (earlier := group.runs.setdefault(run.trial, run)) is not run:
             left_out.append(_repetition(run, earlier))
-        if group.is_compressed:  # where auto came to raw images, the run is a baseline
-            group.left_to_auto = group.left_to_auto or left_to_auto
+            continue
+        group.order_names.setdefault(run.trial.order, sources.name_order(run))
+        for name in (
+            x for x in COMPRESSION if group.settings.get(x) not in (None, settings.get(x))
+        ):
+            group.settings[name] = None
+            group.varied.append(name)
     if not found:
         raise SettingsError(plain(left_out[-1]))
 
@@ -113,11 +145,14 @@ def gather(paths: Sequence[Path]) -> Study:
     baselines = {key(x.settings, COMPRESSION): x for x in groups if not x.is_compressed}
     labels = make_labels([x.given for x in groups], [x.settings for x in groups])
     for group, label in zip(groups, labels, strict=True):
-        group.runs, group.label = dict(sorted(group.runs.items())), label
-        group.published = None if group.first.skipped_images else paper_figure(group.settings)
+        group.label = label
+        _sort_runs(group)
+        if len(group.order_names) == 1 and not group.first.skipped_images:
+            order = {"class_order": group.first.config.get("class_order")}
+            group.published = paper_figure(order | group.settings)
         if group.is_compressed:
             group.baseline = baselines.get(key(group.settings, COMPRESSION))
-    return Study(groups, left_out)
+    return Study(groups, left_out, average_orders)
 
 
 def split_by(groups: Iterable[Group], trait: Callable[[Config], str]) -> list[list[Group]]:
@@ -125,6 +160,15 @@ def split_by(groups: Iterable[Group], trait: Callable[[Config], str]) -> list[li
     for group in groups:
         parts[trait(group.given)].append(group)
     return list(parts.values())
+
+
+def _sort_runs(group: Group) -> None:
+    """By order and then by seed. Shorter names come first, so that order 7 precedes order 10."""
+    names = sorted(group.order_names.items(), key=lambda entry: (len(entry[1]), entry[1]))
+    group.order_names = dict(names)
+    orders = list(group.order_names)
+    trials = sorted(group.runs, key=lambda trial: (orders.index(trial.order), trial.seed))
+    group.runs = {trial: group.runs[trial] for trial in trials}
 
 
 def _repetition(run: FinishedRun, earlier: FinishedRun) -> str:

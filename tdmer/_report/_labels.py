@@ -6,16 +6,17 @@ from typing import Any
 
 from tdmer._report._comparable import OF_A_CODEC, Config
 from tdmer._report._text import plain, shorten
-from tdmer.experiment import AUTO, CODEC_OPTIONS, DECLARATIONS
+from tdmer.experiment import AUTO, CODEC_OPTIONS, DECLARATIONS, Role, names_with
 from tdmer.learners import LEARNERS
 
 _PROPER_NAMES = {
     **{x: x.upper() for x in ("wa", "der", "memo", "foster", "lucir", "acil", "ds-al")},
-    **{x: x.upper() for x in ("cp", "jpeg", "avif", "cim", "cim-cam")},
+    **{x: x.upper() for x in ("cp", "jpeg", "avif", "cim", "cim-cam", "sgd")},
     **{
         x.lower(): x
         for x in ("iCaRL", "LwF", "BiC", "DER++", "PODNet", "DyTox", "DyTox+", "DyTox++", "WebP")
     },
+    "adamw": "AdamW",
     "cifar100": "CIFAR-100",
     "cifar10": "CIFAR-10",
     "tiny-imagenet": "Tiny-ImageNet",
@@ -29,15 +30,8 @@ _USUAL = {"class_order": 1993, "processes": 1, "lambda1": 1, "lambda2": 1, "epoc
 _FIRST = ("learner", "codec", *OF_A_CODEC)
 _HEADLINE = (
     *("learner", "dataset", "data", "from_run", "classes", "base", "increment", "class_order"),
-    *(
-        "backbone",
-        "memory",
-        "memory_per_class",
-        "epoch_scale",
-        "epochs",
-        "equal_updates",
-        "validation",
-    ),
+    *("backbone", "memory", "memory_per_class", "epoch_scale", *names_with(Role.SCHEDULE)),
+    *("equal_updates", "validation"),
 )
 _LONGEST_LIST = 24
 
@@ -124,6 +118,6 @@ def _phrase(name: str, value: object) -> str:
         return plain(", ".join(f"{option}={x}" for option, x in value.items()))
     if isinstance(value, list):
         value = shorten(" ".join(map(str, value)), _LONGEST_LIST)
-    elif name in ("dataset", "learner", "codec"):
+    elif name in ("dataset", "learner", "codec", "optimizer"):
         value = _PROPER_NAMES.get(str(value), value)
     return _FORMS[name].format(plain(value)) if name in _FORMS else f"{words} {plain(value)}"

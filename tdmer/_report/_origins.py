@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tdmer._report._comparable import COMPRESSION, Config, effective, key, protocol
+from tdmer._report._labels import describe
 from tdmer._report._runs import MALFORMED, FinishedRun, at_home, read_run
 from tdmer.experiment import RESULTS_FILE
 
@@ -13,15 +14,20 @@ from tdmer.experiment import RESULTS_FILE
 class Sources:
     """Gives the same `data` to runs on the same images, and the same `from_run` to like heirs."""
 
-    def __init__(self) -> None:
+    def __init__(self, average_orders: bool) -> None:
+        self._average_orders = average_orders
         self._paths: dict[str, str] = {}  # each path, and the first that held the same files
+        self._spellings: dict[FinishedRun, list[object]] = {}
         self._listings: dict[str, dict[Path, int]] = {}
-        self._variants: dict[str, list[FinishedRun]] = defaultdict(list)
+        # By protocol. Each variant of the data has the first run that was found in each order.
+        self._variants: dict[str, list[dict[tuple, FinishedRun]]] = defaultdict(list)
         self._parents: dict[str, list[str]] = defaultdict(list)  # their settings, by their data
 
     def settings_of(self, run: FinishedRun) -> Config:
         has_memory = run.tasks[-1]["budget_bytes"] > 0
         settings = effective(run.config, run.processes, has_memory, run.codec)
+        if self._average_orders:
+            del settings["class_order"]
         if settings["from_run"] and (parent := _parent_of(run)):
             settings["from_run"] = self._name_parent(self.settings_of(parent), settings)
         return settings | {"data": self._name_data(run, settings)}
@@ -39,10 +45,40 @@ class Sources:
     def _name_data(self, run: FinishedRun, settings: Config) -> str | None:
         path = settings.get("data") and self._first_copy(str(Path(settings["data"])))
         variants = self._variants[protocol(settings | {"data": path})]
-        number = next((n for n, x in enumerate(variants) if _could_be_same(run, x)), len(variants))
+        fits = (all(self._could_be_same(run, x) for x in known.values()) for known in variants)
+        number = next((n for n, does_fit in enumerate(fits) if does_fit), len(variants))
         if number == len(variants):
-            variants.append(run)
+            variants.append({})
+        variants[number].setdefault(run.trial.order, run)
         return f"{path or settings['dataset']} #{number + 1}" if number else path
+
+    def _could_be_same(self, first: FinishedRun, second: FinishedRun) -> bool:
+        """By all that both results tell about their data."""
+        if not self._average_orders or self._spelling(first) == self._spelling(second):
+            pairs = zip(_traces(first), _traces(second), strict=True)
+            return all(a == b for a, b in pairs if a and b)
+        ours, theirs = (
+            dict(zip(x.class_names, _test_images(x), strict=False)) for x in (first, second)
+        )
+        has_other_classes = set(first.class_names) != set(second.class_names)
+        return (
+            _classes_seen(first) == _classes_seen(second)
+            and all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+            and (has_other_classes or first.skipped_images == second.skipped_images)
+        )
+
+    def name_order(self, run: FinishedRun) -> str:
+        """Such as "order 7", or "order 7 then order 1993" for a run that continues another."""
+        names = (describe({"class_order": x}, ["class_order"], False) for x in self._spelling(run))
+        return " then ".join(names)
+
+    def _spelling(self, run: FinishedRun) -> list[object]:
+        """The `class_order` settings of the run's ancestors, and then of the run."""
+        if run not in self._spellings:
+            parent = _parent_of(run) if run.config.get("from_run") else None
+            inherited = self._spelling(parent) if parent else []
+            self._spellings[run] = [*inherited, run.config.get("class_order")]
+        return self._spellings[run]
 
     def _first_copy(self, path: str) -> str:
         if path not in self._paths:
@@ -83,14 +119,14 @@ def _stem(path: str) -> str:
     return Path(path.replace("\\", "/")).name
 
 
-def _could_be_same(first: FinishedRun, second: FinishedRun) -> bool:
-    """By all that both results tell about their data."""
-    pairs = zip(_traces(first), _traces(second), strict=True)
-    return all(a == b for a, b in pairs if a and b)
-
-
 def _traces(run: FinishedRun) -> list[list]:
+    return [run.class_names, _test_images(run), _classes_seen(run), [run.skipped_images]]
+
+
+def _test_images(run: FinishedRun) -> list[float]:
     confusions = [x.confusion for x in run.scores.values() if x.confusion is not None]
-    test_images = confusions[0].sum(axis=1).tolist() if confusions else []
-    classes = [task["classes"] for task in run.tasks]
-    return [run.class_names, test_images, classes, [run.skipped_images]]
+    return confusions[0].sum(axis=1).tolist() if confusions else []
+
+
+def _classes_seen(run: FinishedRun) -> list[int]:
+    return [task["classes"] for task in run.tasks]

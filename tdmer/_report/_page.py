@@ -98,7 +98,7 @@ def to_html(
         parts += (
             _pictures(details[group]) if group in details else [_note(_why_none(group, classifier))]
         )
-        parts += [*_provenance(group, classifier), "</details>"]
+        parts += [*_provenance(group, classifier, study.averages_orders), "</details>"]
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -125,14 +125,16 @@ def _pictures(details: Details) -> Iterator[str]:
     yield "</div>"
 
 
-def _provenance(group: Group, classifier: str) -> Iterator[str]:
+def _provenance(group: Group, classifier: str, with_orders: bool) -> Iterator[str]:
     yield "<details><summary>Runs and settings</summary>"
     rows = []
-    for seed, run in group.runs.items():
+    for (order, seed), run in group.runs.items():
         scores = run.scores.get(classifier)
         figures = [f"{scores.metrics[x]:.2f}" if scores else NOTHING for x in ("avg", "last")]
-        rows.append([str(run.folder), str(seed), *figures])
-    yield _table(Table("runs", "", "", ["Run", "Seed", "Avg", "Last"], rows))
+        named = [group.order_names[order]] * with_orders
+        rows.append([str(run.folder), *named, str(seed), *figures])
+    headers = ["Run", *["Class order"] * with_orders, "Seed", "Avg", "Last"]
+    yield _table(Table("runs", "", "", headers, rows))
     yield _definitions(_flat(group.settings))
     machines: dict[str, dict[str, None]] = {}
     for run in group.runs.values():

@@ -1,23 +1,36 @@
 """Finding finished runs, and reading their results."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tdmer._report._text import plain
-from tdmer.experiment import CHECKPOINT_FILE, CLASSIFIERS, FORMAT, RESULTS_FILE, SettingsError
+from tdmer.experiment import (
+    CHECKPOINT_FILE,
+    CLASSIFIERS,
+    RESULTS_FILE,
+    SettingsError,
+    UnusableResults,
+    read_results_file,
+)
 
 METRICS = ("avg", "last", "forgetting")
 MALFORMED = (KeyError, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
 _TASK_COUNTS = ("classes", "raw", "coded", "bytes", "budget_bytes", "statistics_bytes", "updates")
 _BEGUN = {CHECKPOINT_FILE, ".lock", ".failure", ".slurm-job"}  # the last two are a sweep's
 _MOST_NAMED = 3
+
+
+class Trial(NamedTuple):
+    """What sets a run apart within its group, and pairs it with a run of the baseline."""
+
+    order: tuple[str, ...]  # the classes' names, so that two spellings of an order are equal
+    seed: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +56,8 @@ class FinishedRun:
     machine: dict[str, Any]
 
     @property
-    def seed(self) -> int:
-        return self.config["seed"]
+    def trial(self) -> Trial:
+        return Trial(tuple(self.class_names), self.config["seed"])
 
 
 def find_runs(paths: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
@@ -62,6 +75,8 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[FinishedRun], list[str]]:
                 runs.append(read_run(file))
             except OSError as error:
                 left_out.append(f"{file} cannot be read: {error.strerror}")
+            except UnusableResults as error:
+                left_out.append(f"{file} {error}")
             except KeyError as error:
                 left_out.append(f"{file} is not a run's results: it lacks {error}")
             except MALFORMED as error:
@@ -112,13 +127,7 @@ def _results_files(path: Path, visited: set[Path], left_out: list[str]) -> Itera
 
 
 def read_run(file: Path) -> FinishedRun:
-    results = json.loads(file.read_bytes())
-    if results["format"] != FORMAT:
-        raise ValueError(f"its format is {results['format']!r}, and this tdmer reads {FORMAT}")
-    config = dict(results["config"])
-    for name, kind in (("seed", int), ("learner", str), ("codec", str), ("dataset", str)):
-        if not isinstance(config[name], kind):
-            raise ValueError(f"its {name} is {config[name]!r}")
+    results = read_results_file(file)
     tasks = [{name: int(task.get(name, 0)) for name in _TASK_COUNTS} for task in results["tasks"]]
     own = [name for name, x in results.items() if isinstance(x, dict) and "curve" in x]
     scores = {
@@ -126,18 +135,16 @@ def read_run(file: Path) -> FinishedRun:
         for name in dict.fromkeys([*CLASSIFIERS, *own])
         if results.get(name) is not None
     }
-    if not (tasks and scores):
-        raise ValueError("it has no accuracies")
     return FinishedRun(
         folder=file.parent,
-        config=config,
+        config=results["config"],
         codec=dict(results.get("codec") or {}),
-        processes=int(results.get("processes", 1)),
-        class_names=[str(name) for name in results.get("class_names") or ()],
-        skipped_images=int(results.get("skipped_images", 0)),
+        processes=results["processes"],
+        class_names=[str(name) for name in results["class_names"]],
+        skipped_images=results["skipped_images"],
         scores=scores,
         tasks=tasks,
-        machine={"backend": results.get("backend"), **(results.get("environment") or {})},
+        machine={"backend": results["backend"], **(results.get("environment") or {})},
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tdmer._report._groups import Group, Spread, Study
+from tdmer._report._groups import Group, Spread, Study, averaged
 from tdmer._report._runs import METRICS
 from tdmer._report._text import plain
 
@@ -26,19 +26,22 @@ def make_tables(study: Study) -> list[Table]:
 
 def _accuracy(study: Study, classifier: str) -> Table:
     groups = [group for group in study.groups if group.scores(classifier)]
+    runs = [str(len(group.scores(classifier))) for group in groups]
+    orders = [str(group.orders(classifier)) for group in groups]
     columns = {
         "Method": [group.label for group in groups],
-        "Seeds": [str(len(group.scores(classifier))) for group in groups],
+        **({"Runs": runs, "Orders": orders} if study.averages_orders else {"Seeds": runs}),
         **{x.title(): [_figure(group.metric(classifier, x)) for group in groups] for x in METRICS},
     }
     caption = ["In percent"]
     if any(len(group.scores(classifier)) > 1 for group in groups):
-        caption = ["In percent: mean ± sample standard deviation over seeds"]
+        caption = [f"In percent: mean ± sample standard deviation over {averaged(groups)}"]
     if any(gains := [group.gain(classifier, "avg") for group in groups]):
         for name in ("avg", "last"):
             columns[f"Δ{name.title()}"] = [_figure(x.gain(classifier, name), "+") for x in groups]
         columns["Pairs"] = [str(gain.size) if gain else NOTHING for gain in gains]
-        caption.append("Δ is the gain over raw exemplars in the same bytes, paired by seed")
+        pairing = "class order and seed" if study.averages_orders else "seed"
+        caption.append(f"Δ is the gain over raw exemplars in the same bytes, paired by {pairing}")
     sources = dict.fromkeys(group.published.source for group in groups if group.published)
     if sources and classifier == PUBLISHED_BESIDE:
         columns["Published"] = [_published(group) for group in groups]
@@ -58,7 +61,7 @@ def _costs(study: Study) -> Table:
     ]
     caption = (
         "Exemplars and bytes after the last task, and optimiser steps in all tasks: "
-        "means over seeds."
+        f"means over {averaged(study.groups)}."
     )
     return Table("memory", "Memory and updates", caption, ["Method", *counts, "Updates"], rows)
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from tdmer._report._comparable import BUDGET, key, protocol
 from tdmer._report._drawing import GREY, Plot, finish, legend_below, looks, panels, wrapped
-from tdmer._report._groups import Group, split_by
+from tdmer._report._groups import Group, averaged, split_by
 from tdmer._report._labels import describe, differing, headline, make_labels
 from tdmer._report._text import plain
 from tdmer.experiment import CODEC_OPTIONS
@@ -37,9 +37,14 @@ def plot_bytes(groups: list[Group], classifier: str) -> list[Plot]:
         for panel, series in zip(axes, parts, strict=True):
             _draw_bytes(panel, series, measure, along, classifier)
             panel.set_xlabel(subject)
-        caption = f"{subject} after the last task, against Avg. Bars are one deviation."
+        caption = f"{subject} after the last task, against Avg. {_bars(groups)}"
         plots.append(finish(figure, name, caption, dpi=150))
     return plots
+
+
+def _bars(groups: list[Group]) -> str:
+    has_orders = any(len(group.order_names) > 1 for group in groups)
+    return "Bars are one deviation" + f" over {averaged(groups)}" * has_orders + "."
 
 
 def _stored_bytes(group: Group) -> float:

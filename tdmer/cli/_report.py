@@ -41,6 +41,10 @@ def report(
             show_default="softmax",
         ),
     ] = None,
+    average_orders: Annotated[
+        bool,
+        typer.Option("--average-orders", help="Average over class orders as well as over seeds."),
+    ] = False,
     overwrite: Annotated[
         bool,
         typer.Option("--overwrite", help="Replace files that were edited, or are not a report's."),
@@ -48,11 +52,11 @@ def report(
 ) -> None:
     """Compare finished runs: mean ± deviation over seeds, and the gain over raw exemplars.
 
-    Only runs that differ in nothing but the seed are averaged.
+    Runs are averaged if they differ only in the seed or, with --average-orders, the class order.
     """
     from tdmer._report import PAGE, gather, make_notes, make_tables, write_report  # is slow
 
-    study = gather(runs)
+    study = gather(runs, average_orders)
     classifier = classifier or study.classifiers[0]
     require_known("classifier in these runs:", classifier, study.classifiers)
     console = make_console()
@@ -66,6 +70,9 @@ def report(
     sentences = (x for table in tables for x in re.split(r"(?<=\.) ", table.caption))
     for line in (*dict.fromkeys(sentences), *make_notes(study)):
         console.print(line, soft_wrap=True)
+    if study.is_split_by_order:
+        hint = "Some rows differ only in the class order; --average-orders averages them."
+        console.print(hint, soft_wrap=True)
     if out is not None:
         write_report(study, classifier, out, overwrite)
         console.print(

@@ -28,6 +28,9 @@ def write_run(folder, avg=50.0, edit=None, **changes):
     """Last is 10 below `avg`, and nme 1 above softmax. `edit` may change the results."""
     settings = fill_codec_defaults(Settings(**DEFAULTS | changes))
     classes = list(range(settings.increment, settings.classes + 1, settings.increment))
+    order = settings.class_order
+    if isinstance(order, int):  # the usual seed leaves the classes in place, and others turn them
+        order = np.roll(range(settings.classes), order - Settings.class_order).tolist()
     budget = 3072 * 400 * LEARNERS[settings.learner].uses_memory
 
     def metrics(avg):
@@ -37,6 +40,7 @@ def write_run(folder, avg=50.0, edit=None, **changes):
             "last": curve[-1],
             "curve": curve,
             "forgetting": 5.0,
+            **dict.fromkeys(("top5", "old", "new"), curve),
             "matrix": [curve[: task + 1] for task in range(len(classes))],
             "confusion": (1 + 5 * np.eye(settings.classes, dtype=int)).tolist(),
         }
@@ -47,7 +51,11 @@ def write_run(folder, avg=50.0, edit=None, **changes):
         "config": settings.config(),
         "codec": {"name": settings.codec},
         "backend": "avx2",
-        "class_names": [f"class {label}" for label in range(settings.classes)],
+        "processes": 1,
+        "scored_on": "validation" if settings.validation else "test",
+        "class_order": order,
+        "class_names": [f"class {number}" for number in order],
+        "skipped_images": 0,
         "softmax": metrics(avg),
         "nme": metrics(avg + 1) if budget else None,
         "ridge": None,

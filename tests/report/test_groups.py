@@ -31,6 +31,10 @@ def labels(folder, *runs):
     return [group.label for group in gather([folder]).groups]
 
 
+def seeds(group):
+    return [trial.seed for trial in group.runs]
+
+
 def test_gains_are_paired_by_seed(tmp_path):
     for seed, avg in {1: 50, 2: 54, 3: 70}.items():
         write_run(tmp_path / f"raw{seed}", avg, seed=seed)
@@ -82,6 +86,9 @@ def fewer_test_images(results):
         ([AUTO, AUTO | {"quality": 30}], ["auto (quality 25)", "auto (quality 30)"]),
         ([{}, {"learner": "lwf"}, {"learner": "der"}], ["DER, raw", "iCaRL, raw", "LwF"]),
         ([{}, {"lambda1": 2}], ["raw", "raw, λ1=2"]),
+        ([{}, {"lr": 0.01}, {"lr": 0.1}], ["raw", "raw, lr 0.01", "raw, lr 0.1"]),
+        ([{}, {"weight_decay": 0, "epochs": 3}], ["raw", "raw, 3 epochs, weight decay 0"]),
+        ([{"optimizer": x} for x in ("sgd", "adamw")], ["raw, SGD", "raw, AdamW"]),
         ([{}, {"precision": "bf16"}], ["raw, bf16", "raw, fp32"]),
         ([{}, {"edit": lambda x: x.update(processes=4)}], ["raw", "raw, 4 processes"]),
         ([{}, {"edit": lambda x: x["config"].update(novel=3)}], ["raw, novel 3", "raw"]),
@@ -98,6 +105,11 @@ def fewer_test_images(results):
 )
 def test_unlike_runs_are_named_by_what_differs(tmp_path, runs, expected):
     assert sorted(labels(tmp_path, *runs)) == sorted(expected)
+
+
+def test_a_shared_schedule_is_in_the_headline(tmp_path):
+    write_run(tmp_path, epochs=3, lr=0.01, weight_decay=0, optimizer="adamw")
+    assert gather([tmp_path]).headline.endswith("3 epochs, lr 0.01, weight decay 0, AdamW")
 
 
 def test_folders_of_images_are_compared_by_their_files(tmp_path):
@@ -129,7 +141,7 @@ def test_a_run_counts_once_and_all_others_are_named(tmp_path):
     )
 
     study = gather([run / "results.json", tmp_path, run, tmp_path / "loop"])
-    assert [list(group.runs) for group in study.groups] == [[1, 2]]
+    assert [seeds(group) for group in study.groups] == [[1, 2]]
     named = [
         line.removeprefix(f"{tmp_path}/").replace("/", " ").split()[0] for line in study.left_out
     ]
@@ -200,7 +212,7 @@ def test_heirs_of_like_runs_are_alike_and_have_a_baseline(tmp_path):
     write_family("c", {"epoch_scale": 2}, seed=3)
     write_family("overwritten", {"avg": 20}, seed=4)
     groups = gather([tmp_path / "heirs"]).groups
-    assert sorted(list(group.runs) for group in groups) == [[1, 2], [1, 2], [3], [4]]
+    assert sorted(map(seeds, groups)) == [[1, 2], [1, 2], [3], [4]]
     assert [x.gain("softmax", "avg").size for x in groups if x.is_compressed] == [2]
 
 
