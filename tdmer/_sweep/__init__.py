@@ -1,5 +1,6 @@
-"""Many runs from one file: its grid, the runs' folders, and the ways to execute them."""
+"""Many runs from one file: its grid, the runs' folders, their execution, and the best of them."""
 
+from tdmer._sweep._best import MEASURES, Criterion, hold_contests
 from tdmer._sweep._checks import check_against_data, find_slots
 from tdmer._sweep._file import Values, read_sweep_file
 from tdmer._sweep._job import Job
@@ -22,3 +23,4 @@ from tdmer._sweep._submitit import (
     slurm_parameters,
     submit_arrays,
 )
+from tdmer._sweep._verdict import verdict

@@ -61,7 +61,7 @@ def list_runs(file: SweepFile, flags: Mapping[str, object], folder: Path) -> lis
         digest = _digest(settings)
         path = existing.get(digest, folder / f"{_label(preset, settings, choices)}-{digest}")
         run = SweepRun(path, preset, values, settings, choices)
-        identity = _digest(settings, _ignored(settings))
+        identity = identify(settings)
         if not runs.setdefault(identity, run).folder.exists() and path.exists():
             runs[identity] = run  # of runs that come to the same, the one that has begun
     return _sharers_apart(runs.values())
@@ -85,7 +85,12 @@ def _merged(*sources: Mapping[str, object]) -> Values:
     return merged | {name: x for name, x in (("options", options), ("plugins", plugins)) if x}
 
 
-def _ignored(settings: Settings) -> set[str]:
+def identify(settings: Settings, apart_from: Collection[str] = ()) -> str:
+    """Equal for settings that come to the same run, or would without those named."""
+    return _digest(settings, {*ignored_by(settings), *apart_from})
+
+
+def ignored_by(settings: Settings) -> set[str]:
     return without_effect(settings.config(), LEARNERS[settings.learner].uses_memory)
 
 
@@ -95,7 +100,7 @@ def _simplified(values: Values, settings: Settings) -> Values:
     for name in names_with(Role.PATH):
         if path := getattr(settings, name):
             values[name] = str(user_path(path))
-    ignored = _ignored(settings) - {*names_with(Role.NAMES_FOLDER)}
+    ignored = ignored_by(settings) - {*names_with(Role.NAMES_FOLDER)}
     if "codec" in ignored:
         values["codec"] = Raw.name
     elif settings.codec != Raw.name:  # these have always named the folder of a run with a codec

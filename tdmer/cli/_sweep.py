@@ -16,7 +16,9 @@ from filelock import FileLock
 from tdmer._api import make_console
 from tdmer._sweep import (
     LOG_FILE,
+    MEASURES,
     SWEEP_LOCK,
+    Criterion,
     Job,
     LocalSubmission,
     State,
@@ -26,6 +28,7 @@ from tdmer._sweep import (
     check_against_data,
     find_in_queue,
     find_slots,
+    hold_contests,
     import_submitit,
     list_runs,
     read_failure,
@@ -35,6 +38,7 @@ from tdmer._sweep import (
     slurm_executor,
     slurm_parameters,
     submit_arrays,
+    verdict,
 )
 from tdmer.cli._run import with_setting_flags
 from tdmer.cli._sweep_child import work
@@ -90,11 +94,28 @@ def sweep(
     preset: Annotated[
         str | None, typer.Option(help="Start every run from this preset.", metavar="NAME")
     ] = None,
+    classifier: Annotated[
+        str | None,
+        typer.Option(
+            help="With --validation, the classifier that picks the best settings.",
+            metavar="NAME",
+            show_default=Criterion.classifier,
+        ),
+    ] = None,
+    measure: Annotated[
+        str | None,
+        typer.Option(
+            help=f"With --validation, the accuracy that picks them: {', '.join(MEASURES)}.",
+            metavar="NAME",
+            show_default=Criterion.measure,
+        ),
+    ] = None,
     **flags: object,
 ) -> None:
     """Run a grid of settings and seeds, each run in a folder of its own.
 
     The same command skips finished runs and resumes the others. Flags override the whole file.
+    With --validation, the sweep ends by naming its best settings.
     """
     require_known("executor", executor, _EXECUTORS)
     typed = {name: x for name, x in {**flags, "preset": preset}.items() if x is not None}
@@ -108,6 +129,7 @@ def sweep(
     out = sweep_out or contents.shared.get("out") or f"runs/{file.stem}"
     folder = user_path(str(Settings(out=out).out))
     runs = list_runs(contents, typed, folder)
+    criterion = _criterion(classifier, measure, runs)
     if executor != "local":
         import_submitit()
         slurm_parameters(contents.slurm)
@@ -116,12 +138,29 @@ def sweep(
         states = _states(runs)
         for run, state in zip(runs, states, strict=True):
             _say(f"{state:<8}  {run.folder.name}")
-        _summarise(runs, states, folder)
     elif executor == "slurm":
         _submit(runs, folder, contents.slurm)
+        states = _states(runs)
     else:
         names = (devices or "").replace(",", " ").split() or [runs[0].settings.device]
         _run_here(runs, folder, executor, names, runs_per_device)
+        states = _states(runs)
+    _summarise(runs, states, folder)
+    for line in verdict(hold_contests(runs, states, criterion), criterion):
+        _say(line)
+    if State.FAILED in states and not dry_run and executor != "slurm":
+        raise typer.Exit(1)
+
+
+def _criterion(classifier: str | None, measure: str | None, runs: Sequence[SweepRun]) -> Criterion:
+    if (classifier or measure) and not any(run.settings.validation for run in runs):
+        raise SettingsError(
+            "--classifier and --measure pick the best settings, which test images must not do; "
+            "add --validation 0.1"
+        )
+    criterion = Criterion(classifier or Criterion.classifier, measure or Criterion.measure)
+    require_known("measure", criterion.measure, MEASURES)
+    return criterion
 
 
 def _run_here(
@@ -138,10 +177,6 @@ def _run_here(
             _summarise(runs, _states(runs), folder)
             _say("Stopped. The same command resumes the sweep.")
             raise typer.Exit(_INTERRUPTED) from None
-    states = _states(runs)
-    _summarise(runs, states, folder)
-    if State.FAILED in states:
-        raise typer.Exit(1)
 
 
 def _submit(runs: Sequence[SweepRun], folder: Path, table: Values) -> None:
@@ -154,7 +189,6 @@ def _submit(runs: Sequence[SweepRun], folder: Path, table: Values) -> None:
             ]
             for array in submit_arrays(executor, work, jobs):
                 _say(f"Submitted Slurm job {array}; `scancel {array}` stops it")
-    _summarise(runs, _states(runs), folder)
 
 
 def _prepare(pending: Sequence[SweepRun], folder: Path) -> None:
