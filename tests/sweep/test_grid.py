@@ -11,6 +11,9 @@ from tdmer._sweep._runs import list_runs
 SWEEPS = Path(__file__).parents[2] / "sweeps"
 SHIPPED = {
     "quick": 9,
+    "cifar100-fast-parts": 9,
+    "icarl-short": 2,
+    "acil": 3,
     "table1": 72,
     "table2": 24,
     "table3": 72,
