@@ -33,11 +33,32 @@ def run(
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Learn a sequence of tasks as `tdmer run` does, and return what results.json holds.
+    """Learn a sequence of tasks, as the command `tdmer run` does.
 
-    `settings` are the command's flags, such as `learner="der"` or `epoch_scale=0.1`; None leaves
-    one unset. They override the file, which overrides the preset. The same call resumes a broken
-    run and returns a finished one. Mistakes raise SettingsError or DataError.
+    For example, `tdmer.run(preset="demo", out="runs/demo")` needs no download. Repeating a call
+    resumes an interrupted run, or returns a finished run's results without training.
+
+    Args:
+        file: The path of a TOML file of settings, or of one of PyCIL's JSON files. The file
+            overrides the preset. The default is None.
+        preset: The name of a preset; `tdmer run --list` shows them. The default is None.
+        overwrite: Whether to start again if the folder already holds a run. The default is False.
+        dry_run: Whether to check the settings and return a forecast, without training. The default
+            is False.
+        quiet: Whether to print nothing but warnings. The default is False.
+        **settings: The flags of `tdmer run --help`, with `_` for `-`, such as `learner="der"` or
+            `lr=0.05`. They override the file, and None leaves a setting unset. `--from`, `--plugin`
+            and `--option` are `from_run`, `plugins` (a list) and `options` (a dict). `codec` also
+            accepts an object, such as `tdmer.CP(rank=8)`.
+
+    Returns:
+        The content of results.json, as a dict. For example, `results["softmax"]["last"]` is the
+        final accuracy in percent. A dry run returns `config`, `tasks`, `estimated` and `seconds`.
+
+    Raises:
+        SettingsError: A setting is invalid, or the folder holds a run with other settings.
+        DataError: The data is missing, damaged or laid out wrongly.
+        DivergenceError: The loss or a weight is no longer finite.
     """
     if not isinstance(file, str | os.PathLike | None):
         raise SettingsError(f"file must be a path, not {file!r}; pass settings as keywords")

@@ -19,7 +19,13 @@ _IMAGES_A_THREAD = 4
 class Dial(NamedTuple):
     """The parameter of a codec that trades bytes for fidelity, and that `--ratio` chooses.
 
-    It runs from `lowest` to `highest` in steps of `step`, and codes must grow with it.
+    Declare it on a `CustomCodec`, as in `dial = tdmer.Dial("bits", 1, 8)`.
+
+    Args:
+        parameter: The name of one of the codec's parameters. Codes must grow as its value rises.
+        lowest: The parameter's lowest value, as an integer.
+        highest: The parameter's highest value, as an integer.
+        step: The distance between neighbouring values, as a number. The default is 1.
     """
 
     parameter: str
@@ -38,6 +44,11 @@ class Codec(ABC):
     """A way to store images, such as `CP` or `SparseTucker`. Its fields are its parameters.
 
     Pass one to `compress` or `ReplayMemory`. To write a codec of your own, subclass `CustomCodec`.
+    Codecs are immutable, and compare by value.
+
+    Attributes:
+        name: The codec's name in files and in `--codec`, such as "cp".
+        lossless: Whether decoding gives back exactly the original pixels.
     """
 
     name: ClassVar[str]

@@ -21,9 +21,17 @@ from tdmer.ops import (
 
 @dataclass(frozen=True)
 class CP(Codec):
-    """A sum of `rank` outer products, quantised to 8 bits: (C + H + W + 2)·rank bytes an image.
+    """The TDMER paper's codec, which stores each image as 8-bit CP factors.
 
-    `sweeps` is the number of ALS sweeps; None takes the default of `tdmer.cp_als`.
+    It writes a (C, H, W) image as a sum of `rank` components, each the outer product of three
+    vectors. Every code takes (C + H + W + 2)·rank bytes: 828 for a 32×32 RGB image at rank 12.
+    Pass the codec to `tdmer.compress` or `tdmer.ReplayMemory`.
+
+    Args:
+        rank: The number of components, as an integer from 1 to 1024. The default is 12. A higher
+            rank gives larger and more accurate codes.
+        sweeps: The number of rounds of alternating least squares that fit each image, from 1 to
+            10,000. The default, None, means 34. Fewer rounds are faster but less accurate.
     """
 
     name: ClassVar[str] = "cp"

@@ -23,9 +23,15 @@ _ERROR_EXPONENT = 1.3
 
 @dataclass(frozen=True)
 class JPEG(PillowCodec):
-    """Baseline JPEG with the standard tables, at 4:2:0 or 4:4:4, whichever suits each image.
+    """A codec that stores each image as baseline JPEG, with the standard tables.
 
-    `quality` is libjpeg's, from 1 to 100. A fraction scales the tables to a point in between.
+    It takes grey or RGB images and runs on the CPU. Each colour image gets the chroma subsampling
+    that suits it better, 4:2:0 or 4:4:4. Codes vary in size, and omit the headers that all images
+    share, so a code is not a JPEG file.
+
+    Args:
+        quality: libjpeg's quality, as a number from 1 to 100. The default is 75. It may be a
+            fraction. A higher quality gives larger and more accurate codes.
     """
 
     name: ClassVar[str] = "jpeg"

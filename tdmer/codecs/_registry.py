@@ -53,9 +53,24 @@ def make_codec(name: str, options: Mapping[str, Any]) -> Codec:
 
 
 def register_codec(name: str) -> Callable[[C], C]:
-    """A decorator that gives a CustomCodec its name in files and runs, and makes it a dataclass.
+    """Make a decorator that registers your own codec under a name.
 
-    It replaces an earlier codec of that name, unless that is built in.
+    Put `@tdmer.register_codec("NAME")` above a subclass of `tdmer.CustomCodec`. Runs can then use
+    `codec="NAME"`. Files record only the name and the parameters, so register the class again
+    before you load a file that uses it.
+
+    The decorator makes the class a frozen dataclass. Declare each parameter as an annotated
+    attribute, such as `bits: int = 4`, whose default is a number, a string, a bool or None.
+
+    Args:
+        name: Up to 64 letters, digits and characters from `_.+-`. Registering the same name again
+            replaces your earlier codec.
+
+    Returns:
+        The class decorator. It raises TypeError for a class that is not a complete `CustomCodec`.
+
+    Raises:
+        ValueError: The name is malformed, or belongs to a built-in codec.
     """
     if not isinstance(name, str):
         raise TypeError('Give the codec a name: @tdmer.register_codec("NAME").')

@@ -7,11 +7,11 @@ _MOST_CHOICES = 50
 
 
 class SettingsError(ValueError):
-    """The settings ask for something that cannot be done."""
+    """A setting is invalid, a plugin fails, or a run's folder cannot be used as requested."""
 
 
 class DivergenceError(RuntimeError):
-    """The loss is no longer a finite number."""
+    """Training made the loss or a weight NaN or infinite. A lower learning rate may help."""
 
 
 def require_known(kind: str, name: str, known: Collection[str], advice: str = "") -> None:

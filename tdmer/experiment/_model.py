@@ -35,10 +35,11 @@ Pictures = Picture | Iterable[Picture] | Tensor | np.ndarray
 
 
 class Model:
-    """What `load_model` returns.
+    """A finished run's classifier. Get one from `tdmer.load_model`.
 
-    Pictures are paths or PIL images, one or several, or uint8 (N, C, H, W) pixels. They are resized
-    and cropped as the run's test images were.
+    `predict` and `scores` take pictures: a path, a PIL image, a list of either, or uint8
+    (N, C, H, W) pixels. Pictures are resized and cropped as the run's test images were. Calling the
+    model is the same as calling `scores`.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class Model:
 
     @property
     def class_names(self) -> list[str]:
-        """In the order of the scores' columns."""
+        """The name of each class, in the order of the scores' columns."""
         return list(self._lineage.class_names)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
+        """The shape (C, H, W) of the network's input."""
         return self._lineage.image_shape
 
     @cached_property
@@ -142,9 +144,19 @@ class _WithHead(nn.Module):
 def load_model(
     run: str | os.PathLike[str], *, classifier: str = "softmax", device: torch.device | str = "cpu"
 ) -> Model:
-    """The network of the finished run in this folder. Its data set is not needed.
+    """Load a finished run's network, to classify pictures. The run's data set is not needed.
 
-    `classifier` is any that the run's results score. `nme` and `ridge` are fitted to its memory.
+    Args:
+        run: The run's folder, as a string or a path.
+        classifier: A classifier that the run scored: "softmax" (the default), "nme", "ridge" or
+            "student". "nme" and "ridge" are first fitted to the run's memory.
+        device: The torch device, or its name, for the network. The default is "cpu".
+
+    Returns:
+        A `Model`. Its `predict` method names the classes of pictures.
+
+    Raises:
+        SettingsError: The folder holds no finished run, or the run did not score this classifier.
     """
     place = find_device(str(device))
     checkpoint, lineage = read_finished(run)

@@ -49,9 +49,20 @@ L = TypeVar("L", bound=type[Learner])
 
 
 def register_learner(name: str) -> Callable[[L], L]:
-    """A decorator that gives a Learner its name in runs.
+    """Make a decorator that registers your own learner under a name.
 
-    It replaces an earlier learner of that name, unless that is built in.
+    Put `@tdmer.register_learner("NAME")` above a subclass of `tdmer.learners.Learner`. Then call
+    `tdmer.run(learner="NAME")`, or give `--plugin FILE.py --learner NAME` on the command line.
+
+    Args:
+        name: Up to 64 letters, digits and characters from `_.+-`. Registering the same name again
+            replaces your earlier learner.
+
+    Returns:
+        The class decorator. It raises TypeError for a class that is not a complete `Learner`.
+
+    Raises:
+        ValueError: The name is malformed, or is reserved for a built-in learner.
     """
     if not isinstance(name, str):
         raise TypeError('Give the learner a name: @tdmer.register_learner("NAME").')
