@@ -1,5 +1,7 @@
 """The manual's code and commands run, its links lead somewhere, and it names all that is public."""
 
+import csv
+import json
 import re
 import shlex
 import shutil
@@ -24,6 +26,7 @@ PAGES = {
     str(page.relative_to(ROOT)): page.read_text("utf-8")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
+TUTORIAL = "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -80,12 +83,24 @@ def shortened(words):
     if command == "sweep" or (command == "run" and re.search("cifar100|json", " ".join(rest))):
         return [*words, "--dry-run", "--data", "small"]
     if command == "run" and "--list" not in rest:
-        return [*words, "--epoch-scale", "0.001", "--precision", "fp32", "--workers", "0"]
+        one_epoch = ["--epochs", "1"] if "--epochs" in rest else ["--epoch-scale", "0.001"]
+        return [*words, *one_epoch, "--precision", "fp32", "--workers", "0"]
     return words
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
-def test_commands_run(page, capsys):
+def run_shortened(words, capsys):
+    """What the command printed."""
+    with pytest.raises(SystemExit) as stop:
+        main(shortened(words))
+    printed = capsys.readouterr()
+    assert stop.value.code == 0, (words, printed.err)
+    return printed.out
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TUTORIAL])
+def test_commands_run(page, capsys, monkeypatch):
+    monkeypatch.setattr("tdmer.data._photos.TRAIN_CROPS", 24)
+    monkeypatch.setattr("tdmer.data._photos.TEST_CROPS", 4)
     supply_named_files(page)
     for words in commands(page):
         if words[0] == "demo":  # tests/cli runs it
@@ -93,9 +108,30 @@ def test_commands_run(page, capsys):
         if words[0] == "report":
             for seed, run in enumerate(takewhile(lambda word: word[0] != "-", words[1:]), 2):
                 run_in(Path(run), classes=2, seed=seed)
-        with pytest.raises(SystemExit) as stop:
-            main(shortened(words))
-        assert stop.value.code == 0, (words, capsys.readouterr().err)
+        run_shortened(words, capsys)
+
+
+def without_scores(line):
+    """The words of a line, without what one epoch changes: accuracies, and a count of updates."""
+    return re.sub(r"[+-]?\d+\.\d\d\b|(?<=  )[\d,]+$", "#", line.rstrip()).split()
+
+
+def test_the_tutorial_can_be_followed(capsys):
+    """Only the reader's own photos are supplied, so each command needs those before it."""
+    write_patches(Path("pets"))
+    shutil.copy("pets/test/a/0.png", "photo.jpg")
+    output = "".join(run_shortened(words, capsys) for words in commands(TUTORIAL))
+
+    printed = map(without_scores, output.splitlines())  # an iterator, so the order counts too
+    shown = [line for line in "".join(blocks(TUTORIAL, "text")).splitlines() if line.strip("─ ")]
+    assert shown and [line for line in shown if without_scores(line) not in printed] == []
+
+    assert Path("cp-sheet.png").is_file() and Path("report/report.html").is_file()
+    rows = csv.DictReader(Path("report/report.csv").read_text("utf-8-sig").splitlines())
+    reported = {row["codec"]: float(row["last"]) for row in rows if row["classifier"] == "softmax"}
+    for codec in ("raw", "cp"):
+        results = json.loads(Path("runs", codec, "results.json").read_text("utf-8"))
+        assert reported[codec] == pytest.approx(results["softmax"]["last"], abs=0.01)
 
 
 def anchors(path):
