@@ -64,9 +64,10 @@ class Brisk(Learner):
 
     def _log_prior(self, task: Task) -> Tensor:
         """How often each class is in the pool. The loss adds it, so the logits need not."""
-        old = range(task.old_classes)
-        sizes = [sum(task.exemplars.get(x, ())) + task.revisited.get(x, 0) for x in old]
-        logs = torch.tensor([*sizes, *task.class_sizes]).clamp(min=1).log()
+        sizes = dict(zip(task.labels, task.class_sizes, strict=True))
+        sizes |= {label: sum(counts) for label, counts in task.exemplars.items()}
+        pool = [sizes.get(x, 0) + task.revisited.get(x, 0) for x in range(task.seen_classes)]
+        logs = torch.tensor(pool).clamp(min=1).log()
         return (self._prior_weight * (logs - logs.max())).to(self.model.head.weight.device)
 
     def _adjusted_loss(self, log_prior: Tensor, outputs: Outputs, batch: Batch) -> Tensor:

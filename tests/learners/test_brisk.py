@@ -1,5 +1,6 @@
 """The brisk learner and its optimiser."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -82,3 +83,11 @@ def test_even_logits_stand_for_the_pools_own_shares(weight, shares):
 def test_options_out_of_range_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         brisk(**option)
+
+
+def test_more_images_of_known_classes_are_counted_with_their_exemplars():
+    exemplars = SECOND.exemplars | {2: (0, 10), 3: (0, 10)}
+    again = replace(SECOND, exemplars=exemplars, revisited={0: 30, 3: 20})
+    outputs, batch = Outputs(logits=torch.zeros(4, 4), features=None), Batch(None, torch.arange(4))
+    loss = brisk(smoothing=0).stages(again)[0].loss(outputs, batch)
+    assert loss.neg().exp().tolist() == approx([0.4, 0.2, 0.1, 0.3])
