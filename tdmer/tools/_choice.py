@@ -21,20 +21,23 @@ def codec_from_flags(
 ) -> Codec:
     """The codec with the flags and options that were typed. A ratio is only checked."""
     own = [field.name for field in dataclasses.fields(CODECS[name]) if field.name in _FLAGS]
+    options = dict(options or {})
     for flag in parameters:
+        if options.get(flag, parameters[flag]) != parameters[flag]:
+            raise ToolError(f"--{flag} and --option {flag} differ; give only one of them")
         if flag not in own:
             hint = "".join(f"; it takes --{other}" for other in own)
             raise ToolError(f"the {name} codec has no --{flag}{hint}")
     if ratio is not None:
         if not own and not hasattr(CODECS[name], "dial"):
             raise ToolError(f"the {name} codec has no setting for --ratio to choose")
-        if parameters:
-            raise ToolError(f"--ratio chooses --{next(iter(parameters))}; give only one of them")
+        if given := [*parameters, *(flag for flag in own if flag in options)]:
+            raise ToolError(f"--ratio chooses --{given[0]}; give only one of them")
         if not 0 < ratio < float("inf"):
             raise ToolError(f"--ratio must be a positive number, not {ratio:g}")
     values = {flag: int(x) if float(x).is_integer() else x for flag, x in parameters.items()}
     try:
-        return make_codec(name, {**(options or {}), **values})
+        return make_codec(name, options | values)
     except ValueError as error:
         raise ToolError(str(error)) from error
 

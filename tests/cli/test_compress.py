@@ -170,3 +170,13 @@ def test_a_mistake_is_one_line_and_changes_nothing(cli, line, complaint):
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert complaint in errors
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--rank 4", "--rank and --option rank"), ("--ratio 3", "chooses --rank")]
+)
+def test_an_option_may_not_contradict_a_flag(cli, flag, message):
+    write_photos(2)
+    status, _, errors = cli(f"compress photos --codec cp --option rank=8 {flag}")
+    assert status != 0
+    assert message in errors
