@@ -15,7 +15,7 @@ BACKENDS = (
     "baseline",
     "avx2",
     "avx512",
-    "emulated",
+    pytest.param("emulated", marks=pytest.mark.exhaustive),
     pytest.param("cuda", marks=pytest.mark.gpu),
 )
 

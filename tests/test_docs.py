@@ -98,6 +98,7 @@ def run_shortened(words, capsys):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TUTORIAL])
+@pytest.mark.exhaustive
 def test_commands_run(page, capsys, monkeypatch):
     monkeypatch.setattr("tdmer.data._photos.TRAIN_CROPS", 24)
     monkeypatch.setattr("tdmer.data._photos.TEST_CROPS", 4)

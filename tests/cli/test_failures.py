@@ -39,6 +39,7 @@ def assert_one_line(errors, *words):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.exhaustive
 def test_images_too_large_for_the_machine(pets):
     line = f"{RUN} --image-size 1024 --classes 2 --memory 2 --workers 0 --precision fp32"
     threads = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}

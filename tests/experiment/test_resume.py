@@ -21,6 +21,7 @@ from tests.experiment.tiny import (
     run_in,
     write_patches,
 )
+from tests.marks import mostly_exhaustive
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -34,7 +35,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", mostly_exhaustive(LEARNERS, but=("icarl", "brisk", "bic")))
 def test_a_break_after_every_epoch_changes_nothing(tmp_path, learner):
     scale = 0.004 if learner.startswith("dytox") else 0.01
     settings = {"learner": learner, "batch_size": 64, "epoch_scale": scale}

@@ -13,6 +13,8 @@ from tdmer.experiment._paths import CHECKPOINT_FILE
 from tdmer.experiment._store._folder import RunFolder
 from tests.experiment.tiny import assert_same_outcome, run_in, tiny_settings, write_patches
 
+pytestmark = pytest.mark.exhaustive
+
 ROOT = Path(__file__).parents[2]
 
 # Runs the command, but waits in the middle of the fourth save, with its bytes not yet in place.

@@ -14,6 +14,8 @@ from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import assert_same_outcome, write_patches
 from tests.experiment.two_processes import SYNCED, state_of
 
+pytestmark = pytest.mark.exhaustive
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -58,6 +58,7 @@ def test_a_compiled_function_is_counted():
 
 
 @pytest.mark.parametrize("learner", ["icarl", "brisk", "dytox++", "acil"])
+@pytest.mark.exhaustive
 def test_a_run_records_all_that_a_meter_around_it_sees(tmp_path, monkeypatch, learner):
     changes = {"learner": learner, "classes": 4, "codec": "raw", "rank": None, "max_error": None}
     changes["batch_size"] = 8  # no batch is short, whose update would count only in part

@@ -13,6 +13,7 @@ from tdmer.ops import _backends
 from tdmer.ops._native_backend import NativeBackend
 from tdmer.ops._self_test import compare_with_twin
 from tests.conftest import find_backend
+from tests.marks import mostly_exhaustive
 from tests.photos import photo_crops, psnr
 
 CPU = torch.device("cpu")
@@ -70,7 +71,7 @@ def test_the_largest_native_shape_stays_native():
 
 
 @pytest.mark.parametrize("op", range(7))
-@pytest.mark.parametrize("name", ["baseline", "emulated"])
+@pytest.mark.parametrize("name", mostly_exhaustive(["baseline", "emulated"], but=["baseline"]))
 def test_work_space_does_not_grow_with_the_batch(name, op):
     kernels = find_backend(name)._kernels
     cp, sparse = [(3, 32, 32, 12, 0), (4, 1024, 1024, 128, 0)], [(4, 1024, 1024, 0, 2990)]

@@ -13,6 +13,8 @@ from tests.conftest import find_backend
 from tests.cuda_emu import emulator
 from tests.sanitizers.fuzz import write_tables
 
+pytestmark = pytest.mark.exhaustive
+
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "sanitizers"
 FLAGS = [

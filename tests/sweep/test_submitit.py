@@ -37,6 +37,7 @@ def fake_command(tmp_path, monkeypatch):
     return define
 
 
+@pytest.mark.exhaustive
 def test_the_local_executor_goes_on_past_a_divergence(cli, write_sweep):
     write_sweep("[grid]\nlambda1 = [1e38, 1]")
     status, output, _ = cli("sweep s.toml --executor submitit-local")
