@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from bench import batches, ceilings, decoding, encoding, herding, locking, scaling, training
+from bench import batches, ceilings, decoding, encoding, herding, locking, scaling, tasks, training
 from bench.rig import Rig
 from bench.table import Row, render
 from tdmer.ops._backends import backend_name
@@ -28,6 +28,7 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "scaling": scaling.codec_rows,
     "memory": scaling.memory_rows,
     "herding": herding.rows,
+    "tasks": tasks.rows,
 }
 
 

@@ -77,6 +77,13 @@ def test_herding_is_timed(tmp_path):
     assert (status, [row["work"] for row in table["rows"]]) == (0, ["Herding 500 of 500 images"])
 
 
+def test_a_run_in_more_tasks_is_held_against_one_in_fewer(tmp_path):
+    status, table = run(tmp_path, "tasks")
+    (row,) = table["rows"]
+    assert (status, row["contender"]["name"], row["at_most"]) == (0, "2 tasks", 11)
+    assert row["result"] == row["contender"]["seconds"] / row["against"]["seconds"]
+
+
 def test_a_rival_counts_at_its_fastest_setting():
     row = versus("work", Entry("ours", 1.0), [Entry("slow", 9.0), Entry("fast", 2.0)], at_least=3)
     assert (row.against.name, row.result, row.met) == ("fast", 2, False)
