@@ -11,6 +11,7 @@ from tdmer.tools._image_set import ImageSet
 
 CODEC_REFUSALS = (ValueError, ImportError)  # for a shape that it cannot take, or a missing package
 _FLAGS = ("quality", "rank", "side")
+_ANY_SHAPE = (3, 32, 32)  # only a dial's range depends on the shape
 
 
 def codec_from_flags(
@@ -28,18 +29,22 @@ def codec_from_flags(
         if flag not in own:
             hint = "".join(f"; it takes --{other}" for other in own)
             raise ToolError(f"the {name} codec has no --{flag}{hint}")
-    if ratio is not None:
-        if not own and not hasattr(CODECS[name], "dial"):
-            raise ToolError(f"the {name} codec has no setting for --ratio to choose")
-        if given := [*parameters, *(flag for flag in own if flag in options)]:
-            raise ToolError(f"--ratio chooses --{given[0]}; give only one of them")
-        if not 0 < ratio < float("inf"):
-            raise ToolError(f"--ratio must be a positive number, not {ratio:g}")
-    values = {flag: int(x) if float(x).is_integer() else x for flag, x in parameters.items()}
+    values = options | {
+        flag: int(x) if float(x).is_integer() else x for flag, x in parameters.items()
+    }
     try:
-        return make_codec(name, options | values)
+        codec = make_codec(name, values)
     except ValueError as error:
         raise ToolError(str(error)) from error
+    if ratio is not None:
+        if (dial := codec._dial(_ANY_SHAPE)) is None:
+            raise ToolError(f"the {name} codec has no setting for --ratio to choose")
+        if dial.parameter in values:
+            given = f"--{dial.parameter}" if dial.parameter in own else dial.parameter
+            raise ToolError(f"--ratio chooses {given}; give only one of them")
+        if not 0 < ratio < float("inf"):
+            raise ToolError(f"--ratio must be a positive number, not {ratio:g}")
+    return codec
 
 
 def fit_codec(codec: Codec, images: ImageSet, ratio: float | None, device: torch.device) -> Codec:
