@@ -14,19 +14,21 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2*
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory's bytes: the total, or each class's if `per_class`."""
+
     nbytes: int
     per_class: bool
 
     @classmethod
     def of(cls, settings: Settings, image_bytes: int) -> "Budget":
-        """Validation shrinks the budget by as much as it shrinks the training images."""
+        """The settings' budget, less the share that validation takes from the training images."""
         sizes = settings.memory_per_class, settings.memory, DEFAULT_IMAGES
         nbytes = parse_size(next(size for size in sizes if size is not None), image_bytes)
         kept = 1 - Decimal(str(settings.validation or 0))
         return cls(int(nbytes * kept), per_class=settings.memory_per_class is not None)
 
     def class_bytes(self, classes: int) -> int:
-        """What each class gets once `classes` have been seen."""
+        """The bytes of each class, when the memory holds this many classes."""
         return self.nbytes if self.per_class else self.nbytes // classes
 
 

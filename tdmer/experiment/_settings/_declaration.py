@@ -22,22 +22,22 @@ class Role(Flag):
     COMPRESSION = auto()  # says how a codec is used; has no effect on a raw memory
     DECODING = auto()  # decides the decoded new images, which a run without a memory may have too
     SCHEDULE = auto()  # overrides the learner's schedules
-    MACHINE = auto()  # depends on the hardware, so a published figure leaves it open
+    MACHINE = auto()  # depends on the hardware; any value matches a published figure
     PATH = auto()  # names a file or a folder
 
-    CODEC_OPTION = auto()  # spells an option of the codecs that take one of its name
-    LEARNER_OPTION = auto()  # spells an option of the learners that take one of its name
+    CODEC_OPTION = auto()  # is passed to any codec that has a parameter of this name
+    LEARNER_OPTION = auto()  # is passed to any learner that has a parameter of this name
 
-    NEEDS_CODES = auto()  # has no effect on a raw memory either
+    NEEDS_CODES = auto()  # acts only on coded exemplars, so it has no effect on a raw memory
     NEEDS_MEMORY = auto()  # has no effect on a learner without a memory
-    NO_EFFECT = auto()  # is recorded, but never sets two runs' results apart
-    UNRECORDED = auto()  # may change on resuming, and no stored file can set it
+    NO_EFFECT = auto()  # is recorded, but runs that differ only in it count as the same
+    UNRECORDED = auto()  # is left out of checkpoints and results, so it may change on resuming
     AFTER_FIRST_TASK = auto()  # runs that differ in it may share their first task's training
 
     FIXED = auto()  # the stored network or memory depends on it, so --from may not change it
-    NOT_INHERITED = auto()  # --from does not take it over
+    NOT_INHERITED = auto()  # --from does not copy it from the finished run
 
-    # For what the first release promised.
+    # These keep the first release's plugins and sweep folders working.
     ADDED_LATER = auto()  # a user's learner may have an option of this name, and keeps it
     NAMES_FOLDER = auto()  # is part of a sweep's folder name even where it has no effect
 
@@ -46,21 +46,22 @@ class Role(Flag):
 class Declaration:
     """All that other code needs to know about one setting."""
 
-    panel: str | None  # of the command's help; None for a setting without a flag
+    panel: str | None  # the section of the command's help; None for a setting without a flag
     description: str
     role: Role = Role.NONE
     within: tuple[float, float] | None = None
     among: Collection[str] | None = None
-    advice: str = ""  # for a value that is not among those
+    advice: str = ""  # added to the error for a value that is not in `among`
     usual: object = None  # the value if neither the user nor `--codec auto` gives one
-    earlier: object = None  # what a release without this setting did, if not its default
-    label: str | None = None  # in reports, such as "R={}"
-    flag: tuple[str, str] | None = None  # with its placeholder, if not named like the setting
+    earlier: object = None  # the value that matches releases without the setting, if not default
+    label: str | None = None  # how reports show a value, such as "R={}"
+    flag: tuple[str, str] | None = None  # the flag and its placeholder, if not the usual ones
 
 
 def setting(
     default: object, panel: str | None, description: str, role: Role = Role.NONE, **more: Any
 ) -> Any:
+    """A dataclass field that carries a Declaration, whose optional fields come from `more`."""
     declaration = Declaration(panel, description, role, **more)
     return field(default=default, metadata={"declaration": declaration})
 
@@ -70,7 +71,7 @@ def at_least(lowest: float) -> tuple[float, float]:
 
 
 def value_types(entry: Field[Any]) -> tuple[type, ...]:
-    """The types that a setting takes, None aside."""
+    """The types that a setting accepts, other than None."""
     options: tuple[Any, ...] = get_args(entry.type) or (entry.type,)
     return tuple(option for option in options if option is not type(None))
 

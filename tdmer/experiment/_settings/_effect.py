@@ -1,4 +1,4 @@
-"""Which settings have no effect on a run. Sweeps and reports both go by this."""
+"""Which settings have no effect on a run. Sweeps and reports use this to tell runs apart."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -23,7 +23,7 @@ def parse_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_json(path: Path) -> Any:
-    return _parse(path, "JSON", json.loads)  # which knows byte order marks and UTF-16
+    return _parse(path, "JSON", json.loads)  # json.loads handles byte order marks and UTF-16
 
 
 def _parse(path: Path, language: str, load: Callable[[bytes], Any]) -> Any:
@@ -55,13 +55,13 @@ def _parse(path: Path, language: str, load: Callable[[bytes], Any]) -> Any:
 
 def _load_toml(data: bytes) -> dict[str, Any]:
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    if _DEEP_KEY.search(text):  # a.b.c… costs tomllib time and memory that grow with its square
+    if _DEEP_KEY.search(text):  # tomllib's time and memory are quadratic in a key like a.b.c…
         raise RecursionError
     return tomllib.loads(text)
 
 
 def _check_depth(value: object, levels: int) -> None:
-    """Raises what the parsers raise for far deeper files."""
+    """Raise RecursionError beyond `levels` of nesting, as the parsers do for far deeper files."""
     if isinstance(value, dict | list):
         if levels == 0:
             raise RecursionError

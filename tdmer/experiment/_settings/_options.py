@@ -20,7 +20,7 @@ from tdmer.learners import LEARNERS, Learner
 
 
 def parse_options(texts: Sequence[str]) -> dict[str, object]:
-    """Each is NAME=VALUE, with a value as in TOML, except that text needs no quotes."""
+    """Parse NAME=VALUE texts. A value is written as in TOML, but text needs no quotes."""
     options: dict[str, object] = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
@@ -31,14 +31,14 @@ def parse_options(texts: Sequence[str]) -> dict[str, object]:
 
 
 def with_one_spelling(values: Mapping[str, object]) -> dict[str, object]:
-    """Moves each option that a setting spells, such as `rank`, from `options` to that setting."""
+    """Move each option that is also a setting, such as `rank`, from `options` to that setting."""
     if not isinstance(options := values.get("options"), dict):
         return dict(values)
-    spelt = {*names_with(Role.CODEC_OPTION | Role.LEARNER_OPTION)}
-    spelt -= {name for codec in CODECS.values() for name in options_of(codec)}
+    also_settings = {*names_with(Role.CODEC_OPTION | Role.LEARNER_OPTION)}
+    also_settings -= {name for codec in CODECS.values() for name in options_of(codec)}
     moved, kept = dict(values), {}
     for key, value in options.items():
-        if (name := str(key).replace("-", "_")) not in spelt:
+        if (name := str(key).replace("-", "_")) not in also_settings:
             kept[key] = value
         elif values.get(name) in (None, value):
             moved[name] = value
@@ -48,27 +48,30 @@ def with_one_spelling(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def resolve_options(settings: Schema) -> dict[str, object] | None:
-    """The checked options. The defaults of users' classes are included, since they may change."""
+    """The checked options, to be recorded with the run.
+
+    The defaults of the learner and of a user's codec are included, because their code may change.
+    """
     codec = CODECS.get(settings.codec)
-    own = options_of(LEARNERS[settings.learner])
-    others = options_of(codec) if codec else {}
-    if shared := own.keys() & others.keys():
+    learner_options = options_of(LEARNERS[settings.learner])
+    codec_options = options_of(codec) if codec else {}
+    if shared := learner_options.keys() & codec_options.keys():
         raise SettingsError(
             f"{settings.learner} and {settings.codec} both take {min(shared)}; rename one of them"
         )
-    taken = own | others
-    recorded = own if settings.codec in BUILT_IN_CODECS else taken
+    taken = learner_options | codec_options
+    recorded = learner_options if settings.codec in BUILT_IN_CODECS else taken
     options = {
         name: _typed(parameter, parameter.default)
         for name, parameter in recorded.items()
-        if _is_plain(parameter.default) and name != dialled_option(settings)
+        if _fits_json(parameter.default) and name != dialled_option(settings)
     }
     for key, value in (settings.options or {}).items():
         if (name := str(key).replace("-", "_")) in taken:
             options[name] = _checked(taken[name], value)
         else:
-            _pass_over(name, settings)
-    for name, parameter in own.items():
+            _report_unused(name, settings)
+    for name, parameter in learner_options.items():
         if parameter.default is Parameter.empty and name not in options:
             raise SettingsError(f"{settings.learner} needs --option {name}=VALUE")
     return dict(sorted(options.items())) or None
@@ -93,7 +96,7 @@ def dialled_option(settings: Schema) -> str | None:
 
 
 def parameters_of(owner: type) -> dict[str, Parameter]:
-    """The constructor's parameters, including any that a learner hands on as `**options`."""
+    """The constructor's parameters, including a base learner's that it passes on as `**options`."""
     if not issubclass(owner, Learner):
         _, *parameters = inspect.signature(owner.__init__).parameters.values()
         return {parameter.name: parameter for parameter in parameters}
@@ -114,8 +117,11 @@ def options_of(owner: type) -> dict[str, Parameter]:
     return {name: x for name, x in parameters_of(owner).items() if name not in others}
 
 
-def _pass_over(name: str, settings: Schema) -> None:
-    """Another learner's or codec's option is no error, so that one file can serve a baseline."""
+def _report_unused(name: str, settings: Schema) -> None:
+    """Warn of an option that this learner and codec lack, or raise if no other has it either.
+
+    A warning lets one settings file serve both a method and its baseline.
+    """
     owners = (*LEARNERS.values(), *CODECS.values())
     known = sorted({option for owner in owners for option in options_of(owner)})
     if name not in known and name in DECLARATIONS:
@@ -137,26 +143,30 @@ def _parse_value(text: str) -> object:
         return {"True": True, "False": False}.get(text, text)
 
 
-def _kind(parameter: Parameter) -> type | None:
-    """What it takes, by its annotation or else its default. An unannotated 1 may become 0.5."""
+def _expected_type(parameter: Parameter) -> type | None:
+    """The parameter's type, from its annotation or else its default. None if it is not checked.
+
+    An integer default without an annotation gives None, so that the value may also be 0.5.
+    """
     if parameter.annotation is not Parameter.empty:
         return next((x for x in TYPE_NAMES if parameter.annotation in (x, x.__name__)), None)
     return type(parameter.default) if type(parameter.default) in (bool, float, str) else None
 
 
 def _typed(parameter: Parameter, value: Any) -> Any:
-    kind = _kind(parameter)
+    """The value as the parameter's type of number, if that is exact. A tuple becomes a list."""
+    kind = _expected_type(parameter)
     if kind in (int, float) and type(value) in (int, float) and kind(value) == value:
         return kind(value)
     return json.loads(json.dumps(value)) if isinstance(value, tuple) else value
 
 
 def _checked(parameter: Parameter, value: object) -> object:
-    if not _is_plain(value):
+    if not _fits_json(value):
         raise SettingsError(
             f"the option {parameter.name} goes into results.json, which cannot hold {value!r}"
         )
-    value, kind = _typed(parameter, value), _kind(parameter)
+    value, kind = _typed(parameter, value), _expected_type(parameter)
     if kind is not None and type(value) is not kind and value is not parameter.default:
         raise SettingsError(
             f"the option {parameter.name} must be {TYPE_NAMES[kind]}, not {value!r}"
@@ -164,10 +174,10 @@ def _checked(parameter: Parameter, value: object) -> object:
     return value
 
 
-def _is_plain(value: object) -> bool:
-    """Whether it comes back from JSON as it was."""
+def _fits_json(value: object) -> bool:
+    """Whether results.json can hold the value."""
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_fits_json, value))
     if isinstance(value, Mapping):
-        return all(isinstance(key, str) and _is_plain(x) for key, x in value.items())
+        return all(isinstance(key, str) and _fits_json(x) for key, x in value.items())
     return abs(value) < 1e300 if isinstance(value, int | float) else isinstance(value, str | None)

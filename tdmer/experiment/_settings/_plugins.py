@@ -10,13 +10,16 @@ from types import ModuleType
 
 from tdmer.experiment._errors import SettingsError
 
-_sources: dict[Path, bytes] = {}  # of each file when it last ran to its end
+_sources: dict[Path, bytes] = {}  # each plugin's content when it last ran without an error
 _running: list[Path] = []
 
 
 def load_plugins(paths: Iterable[str | os.PathLike[str]] | None) -> None:
-    """Run each file, unless it has run as it is now. Pass only paths that the user gave."""
-    if _running:
+    """Run each file, unless it has already run with its present content.
+
+    This executes the files, so pass only paths that the user gave.
+    """
+    if _running:  # called by a plugin; the outer call puts "the plugin … failed" before this
         raise SettingsError('it starts a run; put that under if __name__ == "__main__":')
     for given in paths or ():
         try:
@@ -34,7 +37,7 @@ def load_plugins(paths: Iterable[str | os.PathLike[str]] | None) -> None:
 
 
 def _execute(path: Path, source: bytes) -> None:
-    """Like a script, it can import the files beside it."""
+    """Run the source as a new module. Like a script, it can import the files beside it."""
     module = ModuleType(f"tdmer_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and pickle look for it there
@@ -48,6 +51,7 @@ def _execute(path: Path, source: bytes) -> None:
 
 
 def _cause(error: BaseException, path: Path) -> str:
+    """The end of the error message: the plugin's line that failed, and the error."""
     lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == str(path)]
     place = f" at line {lines[-1]}" if lines else ""
     kind = "" if isinstance(error, SettingsError) else f"{type(error).__name__}: "

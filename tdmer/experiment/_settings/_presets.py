@@ -14,7 +14,7 @@ _CIFAR100: Values = {
 }
 _TINY_IMAGENET = _CIFAR100 | {"dataset": "tiny-imagenet", "backbone": "resnet18", "rank": 24}
 _IMAGENET100 = _CIFAR100 | {
-    "dataset": "imagenet100-first",  # the list whose size the paper gives
+    "dataset": "imagenet100-first",  # the class list that matches the paper's data set size
     "backbone": "resnet18",
     "rank": 80,
     "max_error": 0.08,
@@ -78,7 +78,7 @@ PRESETS: dict[str, Values] = {
     },
 }
 
-# Where a learner's published runs differ from the rest of a preset.
+# Changes to a preset that match one learner's published runs, by (preset, learner).
 LEARNER_CHANGES: dict[tuple[str, str], Values] = {
     ("imagenet100-b50-inc10", "memo"): {"stem": "7x7"},
     **{(name, "podnet"): {"batch_size": 64} for name in PRESETS if name.startswith("imagenet100")},

@@ -1,7 +1,7 @@
-"""The settings that one of PyCIL's JSON files means.
+"""Translates one of PyCIL's JSON files into tdmer's settings.
 
-A key that would make the run another experiment is an error. One that is harmless to drop, or is
-followed only roughly, is a warning.
+A key that tdmer cannot follow is an error if the run would be a different experiment. It is a
+warning if dropping it is harmless, or if it is followed roughly.
 """
 
 import difflib
@@ -14,7 +14,9 @@ from typing import Any, cast
 import torch
 
 from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._settings._declaration import TYPE_NAMES
 from tdmer.experiment._settings._files import parse_json
+from tdmer.experiment._settings._presets import Values
 from tdmer.experiment._settings._request import Settings
 from tdmer.experiment._settings._schema import CODEC_OPTIONS
 from tdmer.learners import (
@@ -25,8 +27,6 @@ from tdmer.learners import (
     LEARNERS,
     SteppedSGD,
 )
-
-Values = dict[str, object]
 
 _ANALYTIC = ("acil", "ds-al")
 _MODELS = (
@@ -41,9 +41,9 @@ _MODELS = (
     "podnet",
     *_ANALYTIC,
 )
-_READ_THEIR_SCHEDULE = ("memo", "foster", *_ANALYTIC)  # the others have theirs in PyCIL's source
+_SCHEDULE_IN_FILE = ("memo", "foster", *_ANALYTIC)  # PyCIL hard-codes the others' schedules
 _MIXIN_OPTIONS = ("codec", *CODEC_OPTIONS, "raw_fraction", "max_error", "herd_coded")
-_DEPARTING = ("wa", "podnet")
+_DIFFER_FROM_PYCIL = ("wa", "podnet")
 _DATASETS = {  # tdmer's name, and the number of classes
     "cifar10": ("cifar10", 10),
     "cifar100": ("cifar100", 100),
@@ -51,14 +51,7 @@ _DATASETS = {  # tdmer's name, and the number of classes
     "imagenet1000": ("imagenet1k", 1000),
 }
 _BACKBONE_PREFIXES = {"memo": "memo_", "podnet": "cosine_"}
-_TYPE_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
+_JSON_TYPE_NAMES = TYPE_NAMES | {list: "a list", dict: "an object"}
 
 
 def read_pycil_settings(path: Path) -> Values:
@@ -71,11 +64,11 @@ def read_pycil_settings(path: Path) -> Values:
     settings["workers"] = file.take("num_workers", int)
     if model in _ANALYTIC:
         settings |= _analytic(file, model, dataset)
-    elif model in _READ_THEIR_SCHEDULE:
+    elif model in _SCHEDULE_IN_FILE:
         settings["batch_size"] = file.take("batch_size", int)
     settings |= _compression(file)
     _check_hyperparameters(file, model, dataset)
-    if model in _DEPARTING:
+    if model in _DIFFER_FROM_PYCIL:
         file.note(
             f"model_name: tdmer's {model} departs from PyCIL's; see docs/reference/learners.md"
         )
@@ -86,7 +79,10 @@ def read_pycil_settings(path: Path) -> Values:
 
 
 class _File:
-    """The keys that nothing has taken yet. Warnings wait, so that an error stands alone."""
+    """A file's keys that have not been read yet. `take` removes a key.
+
+    Warnings are held back until `finish`, so that an error is not buried among them.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -101,12 +97,12 @@ class _File:
         self._notes.append(f"{self.path}: {remark}")
 
     def take(self, key: str, *types: type) -> Any:
-        """None if the key is absent or null. Without `types`, any will do."""
+        """Remove a key and return its value, or None. The value must have one of any `types`."""
         if key not in self.keys:
             self._absent.append(key)
         value = self.keys.pop(key, None)
         if types and value is not None and type(value) not in types:
-            expected = " or ".join(_TYPE_NAMES[option] for option in types)
+            expected = " or ".join(_JSON_TYPE_NAMES[option] for option in types)
             raise self.error(f"{key} must be {expected}, not {json.dumps(value)}")
         return value
 
@@ -183,7 +179,7 @@ def _memory(file: _File) -> Values:
 
 
 def _compression(file: _File) -> Values:
-    """The object that configures tdmer's mixin inside PyCIL."""
+    """The settings in the "tdmer" object, which also configures tdmer's mixin inside PyCIL."""
     options = file.take("tdmer", dict)
     if options is None:
         return {}
@@ -207,7 +203,8 @@ def _device(file: _File) -> Values:
         return {}
     if len(devices) > 1:
         file.note(f"device: one process trains on one GPU; start {len(devices)} with torchrun")
-    return {"device": f"cuda:{first}"} if first else {}  # torchrun can share out only the default
+    # GPU 0 is left to the default, which lets torchrun give each process a different GPU.
+    return {"device": f"cuda:{first}"} if first else {}
 
 
 def _backbone(file: _File, model: str, dataset: str, equal_tasks: bool) -> Values:
@@ -255,9 +252,13 @@ def _analytic(file: _File, model: str, dataset: str) -> Values:
 
 
 def _check_hyperparameters(file: _File, model: str, dataset: str) -> None:
-    """Takes the keys that tdmer has no setting for, if it agrees with them."""
-    fixed = _FIXED.get(model, _stepped_values)(model, dataset)
-    if model not in _READ_THEIR_SCHEDULE:
+    """Compare the keys that tdmer has no setting for with the values that its learner uses.
+
+    A difference is an error if PyCIL's model reads the key. Otherwise the key is left for
+    `_File.finish`, which warns that it is ignored.
+    """
+    fixed = _FIXED_VALUES.get(model, _stepped_values)(model, dataset)
+    if model not in _SCHEDULE_IN_FILE:
         file.keys = {x: y for x, y in file.keys.items() if x not in fixed or y != fixed[x]}
         return
     differences = [
@@ -273,6 +274,7 @@ def _check_hyperparameters(file: _File, model: str, dataset: str) -> None:
 
 
 def _stepped_values(model: str, _dataset: str) -> Values:
+    """The schedule of tdmer's learner, under PyCIL's keys."""
     if model == "podnet":  # whose schedule depends on the data set
         return {}
     first = cast(SteppedSGD, LEARNERS[model].first_schedule)
@@ -343,7 +345,7 @@ def _analytic_values(model: str, dataset: str) -> Values:
     return values
 
 
-_FIXED: dict[str, Callable[[str, str], Values]] = {
+_FIXED_VALUES: dict[str, Callable[[str, str], Values]] = {
     "memo": _memo_values,
     "foster": _foster_values,
     **dict.fromkeys(_ANALYTIC, _analytic_values),

@@ -1,4 +1,4 @@
-"""What the user asked for: checked, but with gaps and `auto` still to be filled in."""
+"""What the user asked for: checked, but with None and `auto` still to be filled in."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from tdmer.experiment._settings._schema import DECLARATIONS, LARGEST_SEED, Schem
 from tdmer.learners import LEARNERS
 
 _IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
+_TOO_MANY_DIGITS = 99  # `int` raises for very long text
 
 T = TypeVar("T")
 
@@ -32,13 +33,14 @@ class Settings(Schema):
             raise SettingsError("memory and memory_per_class are both set; give only one")
         put("class_order", _parse_class_order(self.class_order))
         for name in names_with(Role.BUDGET):  # a flag gives text where a file gives a number
-            if isinstance(size := getattr(self, name), str) and size.isdecimal() and len(size) < 99:
+            size = getattr(self, name)
+            if isinstance(size, str) and size.isdecimal() and len(size) < _TOO_MANY_DIGITS:
                 put(name, int(size))
-        if self.label_column is not None:  # a flag gives text here too
+        if self.label_column is not None:  # a file may give a number where a flag gives text
             put("label_column", str(self.label_column))
         for name in names_with(Role.PATH):
-            user_path(getattr(self, name) or "")
-        if self.from_run is not None:  # however it is typed, so that the run can resume
+            user_path(getattr(self, name) or "")  # only to check it
+        if self.from_run is not None:  # one spelling, so that the run resumes however it is typed
             put("from_run", str(run_folder(self.from_run)))
 
         # A learner with its own `lr` or `epochs` gets the value, and its schedules are left alone.
@@ -60,14 +62,14 @@ class Settings(Schema):
         return arguments_of(LEARNERS[self.learner], self)
 
     def make_codec(self) -> Codec:
-        """The codec, with its own default for each option that is left open."""
+        """The codec. An option that the settings do not give keeps the codec's default."""
         try:
             return make_codec(self.codec, arguments_of(CODECS[self.codec], self))
         except ValueError as error:
             raise SettingsError(str(error)) from error
 
     def part(self, kind: type[T], **others: Any) -> T:
-        """A dataclass of the plan, whose fields are `others` and the settings of their names."""
+        """Build one of the plan's dataclasses. Fields not in `others` are copied from settings."""
         names = (entry.name for entry in fields(cast(Any, kind)) if entry.name not in others)
         return kind(**{name: getattr(self, name) for name in names}, **others)
 
@@ -78,17 +80,21 @@ class Settings(Schema):
 
 
 def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config, with each setting that its release lacked set to what that release did."""
+    """A stored config, completed with the settings that its release lacked.
+
+    Each added setting has the value that matches how that release behaved.
+    """
     earlier = {name: x.earlier for name, x in DECLARATIONS.items() if x.earlier is not None}
     return {**Settings().config(), **earlier, **config}
 
 
 def _parse_class_order(order: int | str | list[Any]) -> int | list[Any]:
-    """A seed, or a list. Text is split at commas, and may stand in brackets."""
+    """A seed, or a list of classes. Text is split at commas, and may be enclosed in brackets."""
     if isinstance(order, str):
         listed = _IN_BRACKETS.fullmatch(order.strip())
         entries = [x.strip() for x in (listed[1] if listed else order).split(",") if x.strip()]
-        order = int(order) if order.strip().isdecimal() and len(order) < 99 else entries
+        is_seed = order.strip().isdecimal() and len(order) < _TOO_MANY_DIGITS
+        order = int(order) if is_seed else entries
     if isinstance(order, int):
         if not 0 <= order <= LARGEST_SEED:
             raise SettingsError(f"class_order must be from 0 to {LARGEST_SEED}, not {order}")

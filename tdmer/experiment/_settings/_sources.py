@@ -15,7 +15,7 @@ from tdmer.experiment._settings._request import Settings
 from tdmer.experiment._settings._schema import AUTO, CODEC_OPTIONS, DECLARATIONS, names_with
 from tdmer.learners import LEARNERS
 
-# Each group has several ways to say one thing. Any of them replaces what an earlier source said.
+# The settings of a group are alternatives. Giving one cancels the whole group of earlier sources.
 _ALTERNATIVES = (names_with(Role.BUDGET), ("ratio", *CODEC_OPTIONS), ("epochs", "epoch_scale"))
 
 
@@ -32,7 +32,7 @@ def merge_sources(*sources: Mapping[str, object]) -> dict[str, Any]:
         for key in options if isinstance(options, dict) else ():
             name = str(key).replace("-", "_")
             if name in own_options and name in names_with(Role.SCHEDULE):
-                merged.pop(name, None)  # for this learner, an earlier `lr` spelt the same option
+                merged.pop(name, None)  # an earlier setting, such as `lr`, meant this same option
         merged.update(source)
         if isinstance(earlier, dict) and isinstance(options, dict):
             merged["options"] = earlier | options
@@ -40,7 +40,7 @@ def merge_sources(*sources: Mapping[str, object]) -> dict[str, Any]:
 
 
 def with_options_parsed(flags: Mapping[str, object]) -> dict[str, object]:
-    """The command line gives options as a list of NAME=VALUE."""
+    """The flags, with the command line's list of NAME=VALUE options turned into a dict."""
     texts = flags.get("options")
     is_typed = isinstance(texts, list) and all(isinstance(text, str) for text in texts)
     return dict(flags) | ({"options": parse_options(cast(list[str], texts))} if is_typed else {})
@@ -55,7 +55,7 @@ def plugins_of(source: Mapping[str, object]) -> list[str]:
 
 
 def preset_values(preset: str, given: Mapping[str, object]) -> dict[str, object]:
-    """The preset, without the values for a backbone or a codec that `given` replaces."""
+    """The preset's values, less those that belong to a backbone or codec that `given` replaces."""
     learner = str(given.get("learner", Settings.learner))
     values = PRESETS[preset] | LEARNER_CHANGES.get((preset, learner), {})
     if learner in LEARNERS and LEARNERS[learner].own_backbone:
