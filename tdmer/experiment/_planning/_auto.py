@@ -1,4 +1,4 @@
-"""`--codec auto`: the best use of a budget that has been found. See docs/reference/auto.md."""
+"""`--codec auto`: the best known use of a budget. See docs/reference/auto.md."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,7 +30,7 @@ def left_to_auto(settings: Settings) -> list[str]:
 
 
 def choose_automatically(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:
-    """Fills in what the user left open."""
+    """The settings, with auto's choice for each value that the user did not give."""
     names = left_to_auto(settings)
     choices: dict[str, Any] = {"codec": AUTO_CODEC, **_CHOICES}
     if settings.ratio is None and settings.quality is None:
@@ -42,15 +42,17 @@ def choose_automatically(settings: Settings, needed_ratio: float, sample: Sample
 
 
 def _quality(settings: Settings, needed_ratio: float, sample: Sample) -> float | None:
-    """QUALITY, or more where that would leave bytes unused. None where raw images do better."""
+    """QUALITY, or a higher one if that would leave bytes unused. None if raw images are better."""
     if needed_ratio <= 1:
         return QUALITY if settings.decoded_share else None
     images = sample()
-    usual, least = (images.numel() / SparseTucker(x)._encode(images).nbytes for x in (QUALITY, 100))
-    if usual <= 1:
-        return None
-    if needed_ratio >= usual:
-        return QUALITY
-    return (
-        100.0 if needed_ratio <= least else at_ratio(SparseTucker(), images, needed_ratio).quality
+    usual_ratio, lowest_ratio = (
+        images.numel() / SparseTucker(quality)._encode(images).nbytes for quality in (QUALITY, 100)
     )
+    if usual_ratio <= 1:
+        return None
+    if needed_ratio >= usual_ratio:
+        return QUALITY
+    if needed_ratio <= lowest_ratio:
+        return 100.0
+    return at_ratio(SparseTucker(), images, needed_ratio).quality

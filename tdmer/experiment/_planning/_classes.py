@@ -39,7 +39,7 @@ def find_class_order(order: int | Sequence[int | str], names: Sequence[str]) -> 
 
 
 def count_images(dataset: Dataset, order: Sequence[int]) -> list[list[int]]:
-    """The training images of each label, and the test images."""
+    """Two lists: each label's number of training images, and its number of test images."""
     return [
         torch.bincount(split.classes, minlength=len(dataset.class_names))[list(order)].tolist()
         for split in (dataset.train, dataset.test)
@@ -55,12 +55,16 @@ def take_inventory(
     first_needed: int,
     inherited_sizes: Sequence[int] = (),
 ) -> Inventory:
-    """Labels from `first_needed` on must have images: on resuming, as many as `earlier`."""
+    """Record the data's classes and sizes, or update `earlier`, a resumed run's inventory.
+
+    Each label from `first_needed` on must have training and test images. A resumed run must have as
+    many training images of these labels as before.
+    """
     train_sizes, test_sizes = count_images(dataset, order)
     for label in range(first_needed, len(order)):
         name, size = dataset.class_names[order[label]], train_sizes[label]
         if earlier and size != earlier.class_sizes[label]:
-            raise _changed(name, size, earlier.class_sizes[label])
+            raise _size_changed(name, size, earlier.class_sizes[label])
         if size == 0 or test_sizes[label] == 0:
             kind = "test" if size else "training"
             raise DataError(
@@ -77,13 +81,13 @@ def take_inventory(
 def check_revisited(
     inventory: Inventory, inherited_sizes: Sequence[int], train_sizes: Sequence[int]
 ) -> None:
-    """Under `--from`, old classes must bring the images that they brought when the run began."""
+    """Under `--from`, refuse a change in the number of new images that an old class brings."""
     for label, inherited in enumerate(inherited_sizes):
         if train_sizes[label] != (before := inventory.class_sizes[label] - inherited):
-            raise _changed(inventory.class_names[label], train_sizes[label], before)
+            raise _size_changed(inventory.class_names[label], train_sizes[label], before)
 
 
-def _changed(name: str, size: int, before: int) -> DataError:
+def _size_changed(name: str, size: int, before: int) -> DataError:
     return DataError(
         f"class {name!r} has {size} training images, but had {before} "
         "when this run began; restore them, or start again with another --out"
@@ -91,7 +95,7 @@ def _changed(name: str, size: int, before: int) -> DataError:
 
 
 def with_new_classes(lineage: Lineage, arriving: Sequence[str], settings: Settings) -> Lineage:
-    """For `--from`: appends the unknown names of `arriving`, in the order of the settings."""
+    """For `--from`: append the new classes among `arriving`, in the settings' class order."""
     known, order = set(lineage.class_names), settings.class_order
     alike = {name.strip().casefold(): name for name in known}
     new = [name for name in arriving if name not in known]
@@ -109,7 +113,7 @@ def with_new_classes(lineage: Lineage, arriving: Sequence[str], settings: Settin
 
 
 def relabel(dataset: Dataset, lineage: Lineage) -> Dataset:
-    """The data set with each class numbered by its label, and prepared as the first run's was."""
+    """For `--from`: number the classes by their labels, and prepare images as the first run did."""
     if dataset.image_shape != lineage.image_shape:
         raise DataError(
             f"the run learnt images of shape {lineage.image_shape}, but these have "

@@ -31,8 +31,8 @@ class Compression:
     """From `raw_fraction` on, each field is the setting of its name."""
 
     codec: Codec
-    code_bytes: float  # what a code usually takes
-    candidates: tuple[Codec, ...]  # if the first task's network is to choose another codec
+    code_bytes: float  # the mean size of a code
+    candidates: tuple[Codec, ...]  # with `--mrdc`, the codecs to choose from after the first task
 
     raw_fraction: float
     max_error: float | None  # None for no limit
@@ -42,7 +42,7 @@ class Compression:
 
     @classmethod
     def of(cls, settings: Settings, shape: ImageShape, sample: Sample | None) -> "Compression":
-        """`sample` is None for a run that has no task left."""
+        """`sample` is None if the run has no task left to learn."""
         codec = settings.make_codec()
         code_bytes = _usual_code_bytes(codec, shape, sample) if sample else 1
         candidates = codec._candidates() if settings.mrdc else ()
@@ -50,7 +50,10 @@ class Compression:
 
 
 def check_codec_settings(settings: Settings) -> None:
-    """A raw memory ignores them all, so that one file can serve a codec and its baseline."""
+    """Refuse settings that the codec does not take.
+
+    `raw` ignores them instead, so that one file can serve both a codec and its baseline.
+    """
     if settings.codec == Raw.name:
         return
     name = AUTO_CODEC if settings.codec == AUTO else settings.codec
@@ -79,7 +82,7 @@ def check_network_suits_codec(learner: Learner, settings: Settings) -> None:
 
 
 def fill_codec_defaults(settings: Settings) -> Settings:
-    """Fills in all that does not depend on the images."""
+    """Fill in the codec's settings whose defaults do not depend on the images."""
     if settings.codec == AUTO:
         return settings
     defaults: dict[str, Any] = {name: declared.usual for name, declared in DECLARATIONS.items()}
@@ -93,14 +96,17 @@ def fill_codec_defaults(settings: Settings) -> Settings:
 
 
 def choose_codec(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:
-    """Fills in what `--codec auto` or a ratio comes to on these images."""
+    """Fill in the settings that `--codec auto` or a ratio chooses for these images."""
     if settings.codec == AUTO:
         settings = fill_codec_defaults(choose_automatically(settings, needed_ratio, sample))
     return _reach_ratio(settings, sample)
 
 
 def as_chosen_earlier(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
-    """A resumed run keeps what auto or a ratio came to, though the rule or the data may change."""
+    """Fill in what `--codec auto` or a ratio chose when the run began.
+
+    A resumed run keeps these choices, even if tdmer's rule or the data has changed since.
+    """
     names: list[str] = []
     if settings.codec == AUTO and earlier.get("left_to_auto"):
         names = left_to_auto(settings)
@@ -108,15 +114,14 @@ def as_chosen_earlier(settings: Settings, earlier: Mapping[str, Any]) -> Setting
     elif settings.ratio is not None and settings.ratio == earlier.get("ratio"):
         names = [name for name in CODEC_OPTIONS if getattr(settings, name) is None]
         if (option := dialled_option(settings)) in (options := earlier.get("options") or {}):
-            settings = replace(
-                settings, options={option: options[option]} | (settings.options or {})
-            )
+            options = {option: options[option]} | (settings.options or {})
+            settings = replace(settings, options=options)
     chosen: dict[str, Any] = {name: earlier.get(name) for name in names}
     return replace(settings, **chosen)
 
 
 def _reach_ratio(settings: Settings, sample: Sample) -> Settings:
-    """With the rank, quality or side that gives the settings' ratio on the sample."""
+    """The settings, with the codec's dial set to give their ratio on the sample."""
     if settings.ratio is None or settings.codec == Raw.name:
         return settings
     try:
@@ -131,14 +136,13 @@ def _reach_ratio(settings: Settings, sample: Sample) -> Settings:
         raise SettingsError(
             f"a ratio of {settings.ratio:g} needs {dial} {found}, not {given}; give one of them"
         )
-    change: dict[str, Any] = (
-        {dial: found} if dial in CODEC_OPTIONS else {"options": options | {dial: found}}
-    )
-    return replace(settings, **change)
+    if dial in CODEC_OPTIONS:
+        return replace(settings, **{dial: found})
+    return replace(settings, options=options | {dial: found})
 
 
 def _usual_code_bytes(codec: Codec, shape: ImageShape, sample: Sample) -> float:
-    """Also finds out, before any training, whether the codec can store these images."""
+    """The mean size of a code. This also checks that the codec can store these images."""
     try:
         size = codec._code_bytes(shape)
         images = sample()[:: max(1, len(sample()) // (1 if size else _MEASURED_IMAGES))]
@@ -150,6 +154,6 @@ def _usual_code_bytes(codec: Codec, shape: ImageShape, sample: Sample) -> float:
 
 
 def read_sample(dataset: Dataset, classes: Sequence[int]) -> Tensor:
-    """Training images from all over these classes, on the CPU."""
+    """A sample of training images, spread over these classes, on the CPU."""
     rows, _ = find_classes(dataset.train, classes)
     return dataset.train.read(rows[sample_positions(len(rows), math.prod(dataset.image_shape))])

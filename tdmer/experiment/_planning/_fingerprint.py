@@ -10,9 +10,9 @@ from tdmer.experiment._store import Fingerprint
 
 
 def take_fingerprint(dataset: Dataset, order: Sequence[int]) -> Fingerprint:
-    """From the checksums that checking the images left. Without those it has only the counts."""
+    """Each label's image count and checksum. The checksum is 0 if `check_images` recorded none."""
 
-    def of(split: Split) -> list[list[int]]:
+    def by_label(split: Split) -> list[list[int]]:
         classes = split.classes.numpy()
         sizes = np.bincount(classes, minlength=len(dataset.class_names))
         checksums = split.checksums if isinstance(split, EncodedSplit) else None
@@ -21,24 +21,25 @@ def take_fingerprint(dataset: Dataset, order: Sequence[int]) -> Fingerprint:
         parts = np.split(checksums[classes.argsort(kind="stable")], sizes.cumsum()[:-1])
         return [[int(sizes[x]), zlib.crc32(parts[x].astype("<u4").tobytes())] for x in order]
 
-    return {"training": of(dataset.train), "test": of(dataset.test)}
+    return {"training": by_label(dataset.train), "test": by_label(dataset.test)}
 
 
 def check_unchanged(
     before: Fingerprint, now: Fingerprint, names: Sequence[str], learnt: int
 ) -> list[str]:
-    """Refuses a change that would mix two data sets, and returns warnings for the others.
+    """Refuse a change that would mix two data sets, and return warnings for harmless changes.
 
-    The first `learnt` labels no longer need their training images, and may lose all their tests.
+    The first `learnt` labels no longer need their training images, and may lose all their test
+    images.
     """
-    faults, spent, untested = [], [], []
+    faults, not_needed, untested = [], [], []
     for kind in ("training", "test"):
         for label, (old, new) in enumerate(zip(before[kind], now[kind], strict=True)):
             name = repr(names[label])
             if old == new:
                 continue
             if label < learnt and kind == "training":
-                spent.append(name)
+                not_needed.append(name)
             elif label < learnt and new[0] == 0:
                 untested.append(name)
             elif old[0] != new[0]:
@@ -51,9 +52,9 @@ def check_unchanged(
             "restore the images, or start again with another --out"
         )
     warnings = []
-    if spent:
+    if not_needed:
         warnings.append(
-            f"the training images of {some(spent)} have changed or gone; "
+            f"the training images of {some(not_needed)} have changed or gone; "
             "they have been learnt, and are not needed again"
         )
     if untested:

@@ -16,6 +16,7 @@ _DOWNLOADED = {"cifar100": CIFAR_100, "cifar10": CIFAR_10}
 
 
 def refuse_download(settings: Settings) -> None:
+    """For a dry run: raise SettingsError if opening the data set would download it."""
     variant = _DOWNLOADED.get(settings.dataset)
     if variant and not (settings.data or (DOWNLOAD_FOLDER / variant.archive_folder).is_dir()):
         raise SettingsError(
@@ -25,7 +26,7 @@ def refuse_download(settings: Settings) -> None:
 
 
 def forecast(plan: Plan) -> Forecast:
-    """The `config` and `tasks` of results.json, and which of a task's keys are `estimated`."""
+    """The expected `config` and `tasks` of results.json, and which task keys are `estimated`."""
     tasks = [
         {"classes": x.seen_classes, **_exemplars(plan, x), "updates": _updates(plan, x, stages)}
         for x, stages in own_stages(plan)
@@ -34,7 +35,7 @@ def forecast(plan: Plan) -> Forecast:
     estimated = []
     if any(task["coded"] for task in tasks) and (varies or plan.compression.max_error is not None):
         estimated.append("coded")
-    # An epoch is planned as if an old class's further images were already among its exemplars.
+    # With `--from`, the plan counts an old class's new images as if they were exemplars already.
     revisits = plan.budget is not None and any(task.revisited for task in plan.tasks)
     if (estimated or revisits) and not plan.training.equal_updates:
         estimated.append("updates")

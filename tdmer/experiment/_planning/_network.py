@@ -18,7 +18,7 @@ from tdmer.ops import Batch, ImageShape
 
 @dataclass(frozen=True)
 class Network:
-    """How to build the learner. But for `arguments`, each field is the setting of its name."""
+    """How to build the learner. Each field except `arguments` is the setting of its name."""
 
     learner: str
     arguments: dict[str, Any]
@@ -84,7 +84,10 @@ def _blank_extras_after(
 
 
 def grow(learner: Learner, task: Task, seed: int, device: torch.device) -> None:
-    """New weights are drawn on the CPU, so that they are the same for every device."""
+    """Grow the learner for the task's new classes, and move it to the device.
+
+    New weights are drawn on the CPU, so that they are the same for every device.
+    """
     if task.new_classes:
         with seeded(derive_seed(seed, task.index, "growth"), device):
             learner.grow(task)

@@ -1,4 +1,4 @@
-"""A plan: all that a run will do, with no gap and no `auto` left."""
+"""A plan: all that a run will do, with every default and `auto` resolved."""
 
 import math
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Plan:
-    request: Settings  # as the user gave it; only settings that have no gap are read from it
+    request: Settings  # as the user gave it; read only settings that planning does not fill in
     config: dict[str, Any]  # all settings as they were resolved, for the record
     dataset: Dataset
     class_order: list[int]  # the data set's class for each label
@@ -100,7 +100,7 @@ class Plan:
         return round(self.compression.adaptive_share * task.images)
 
     def epoch_length(self, task: Task, stage: Stage) -> int:
-        """Images in an epoch: exact with equal updates, otherwise as if the memory were full."""
+        """The images in an epoch. Exact with equal updates; otherwise assumes a full memory."""
         as_raw = self.training.equal_updates
         if stage.pool == "memory":
             return sum(map(sum, self.expected_exemplars(task.seen_classes, as_raw)))
@@ -115,7 +115,10 @@ class Plan:
         return sum(sizes) - held_out + (0 if as_raw else self.adaptive_copies(task))
 
     def expected_exemplars(self, classes: int, as_raw: bool = False) -> list[tuple[int, int]]:
-        """The raw and coded exemplars of the first `classes`, in this memory or in a raw one."""
+        """Each class's (raw, coded) exemplar counts, when the memory holds `classes` classes.
+
+        With `as_raw`, the counts are for an uncompressed memory with the same budget.
+        """
         if self.budget is None or classes == 0:
             return [(0, 0)] * classes
         class_bytes, shape = self.budget.class_bytes(classes), self.dataset.image_shape
@@ -134,4 +137,5 @@ class Plan:
         exemplars = sum(map(sum, self.expected_exemplars(task.seen_classes)))
         seen = torch.tensor(self.class_order[: task.seen_classes])
         tests = int(torch.isin(self.dataset.test.classes, seen).sum())
-        return task.images if self.budget else 0, 2 * exemplars + tests  # with their mirror images
+        herded = task.images if self.budget else 0
+        return herded, 2 * exemplars + tests  # the heads are fitted to mirrored exemplars too

@@ -46,8 +46,8 @@ class Draft:
     Only what `--codec auto` or a ratio chooses is still open, since that depends on the images.
     """
 
-    request: Settings
-    filled: Settings
+    request: Settings  # as the user gave it
+    filled: Settings  # the request with its defaults
     processes: ProcessGroup
     device: torch.device
     options: DataOptions
@@ -59,17 +59,18 @@ class Draft:
 
 
 def make_plan(request: Settings, processes: ProcessGroup | None = None) -> Plan:
-    """Raises SettingsError or DataError for all that can be known to fail before training."""
+    """Plan a new run. Raises SettingsError or DataError for faults that show before training."""
     return complete_plan(open_request(request, processes or ProcessGroup(), None))
 
 
 def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint | None) -> Draft:
+    """Open the data set, order its classes and fill in the defaults."""
     device = find_device(request.device)
-    # These mistakes should not have to wait for a download.
+    # Report these mistakes before the data is opened, which may start a download.
     if request.cuda_graphs and (device.type != "cuda" or processes.size > 1):
         raise SettingsError("cuda_graphs needs one process on one GPU; drop it")
     check_codec_settings(request)
-    Budget.of(request, image_bytes=1)
+    Budget.of(request, image_bytes=1)  # only to check the size's syntax
 
     earlier = resumed.inventory if resumed else None
     options = _data_options(request, earlier)
@@ -90,7 +91,7 @@ def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint
             lineage = with_new_classes(lineage, dataset.class_names, request)
         dataset, sizes = relabel(dataset, lineage), parent.inventory.class_sizes
         order = list(range(len(lineage.class_names)))
-        new_classes = max(1, len(order) - lineage.inherited_classes)  # which `base` counts
+        new_classes = max(1, len(order) - lineage.inherited_classes)  # `base` counts these
         filled = _fill_defaults(request, dataset, new_classes, device)
         filled = replace(filled, classes=request.classes)
     return Draft(
@@ -146,7 +147,7 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
 def _read_tasks(
     draft: Draft, budget: Budget | None, tasks_done: int
 ) -> tuple[Dataset, Inventory, list[Task], list[str]]:
-    """The sound images, their counts, the tasks, and warnings about data that has changed."""
+    """The undamaged images, their inventory, the tasks, and warnings about changed data."""
     order, lineage, earlier = draft.order, draft.lineage, draft.earlier
     left_out = earlier.skipped if earlier else ()
     dataset, skipped = check_images(draft.dataset, order, draft.options, left_out)
@@ -156,6 +157,7 @@ def _read_tasks(
 
     spans = label_spans(draft.filled, lineage)
     is_done = tasks_done == len(spans)
+    # Under `--from`, the first new task also trains on any new images of old classes.
     revisits = bool(lineage.inherited) and tasks_done == len(lineage.inherited)
     first_needed = len(order)  # the first label whose training images will be read
     if not is_done:
@@ -192,7 +194,7 @@ def _data_options(settings: Settings, earlier: Inventory | None) -> DataOptions:
 
 
 def _open_dataset(settings: Settings, options: DataOptions, processes: ProcessGroup) -> Dataset:
-    """The leader goes first, so that one process downloads."""
+    """The leader opens the data set before the others, so that only one process downloads it."""
     opened: list[Dataset] = []
     processes.from_leader(lambda: opened.append(DATASETS[settings.dataset](options)))
     dataset = opened[0] if opened else DATASETS[settings.dataset](options)
@@ -202,6 +204,10 @@ def _open_dataset(settings: Settings, options: DataOptions, processes: ProcessGr
 def _fill_defaults(
     settings: Settings, dataset: Dataset, available: int, device: torch.device
 ) -> Settings:
+    """Fill in the defaults that depend on the data set, the learner or the device.
+
+    `available` is the number of classes that the run could learn.
+    """
     learner, side = LEARNERS[settings.learner], dataset.image_shape[-1]
     classes = settings.classes or available
     if classes > available:
@@ -221,18 +227,18 @@ def _fill_defaults(
     if settings.stem is not None and backbone != "resnet18":
         raise SettingsError(f"stem is a setting of resnet18, not of {backbone}")
     usual_stem = "3x3" if side <= 32 else "3x3-pool" if side <= 64 else "7x7"
+    has_budget = settings.memory is not None or settings.memory_per_class is not None
+    precision = settings.precision
     return replace(
         settings,
         classes=classes,
         image_size=side,
-        memory=DEFAULT_IMAGES if settings.memory is settings.memory_per_class else settings.memory,
+        memory=settings.memory if has_budget else DEFAULT_IMAGES,
         backbone=backbone,
         stem=settings.stem or (usual_stem if backbone == "resnet18" else None),
         batch_size=settings.batch_size or learner.default_batch_size,
         augment=settings.augment or learner.default_augment,
-        precision=best_precision(device, backbone)
-        if settings.precision == AUTO
-        else settings.precision,
+        precision=best_precision(device, backbone) if precision == AUTO else precision,
         device=device.type,  # so that a run may resume on another GPU
     )
 

@@ -1,4 +1,4 @@
-"""The user's changes to a learner's schedules: their length, rate, decay and optimiser."""
+"""The user's changes to a learner's schedules: epochs, learning rate, weight decay, optimiser."""
 
 from dataclasses import dataclass, replace
 
@@ -16,11 +16,11 @@ class Recipe:
     optimizer: str | None = None
 
     def apply(self, stages: list[Stage]) -> list[Stage]:
-        """One task's stages, which keep their proportions of epochs and of rates."""
+        """Change one task's stages. The ratios between their epochs and their rates are kept."""
         if self.epochs is None:
             stages = [_scaled(stage, self.epoch_scale) for stage in stages]
         elif stages:
-            stages = _lasting(stages, self.epochs)
+            stages = _with_total_epochs(stages, self.epochs)
 
         optimizer = self.optimizer
         if optimizer and all(uses_optimizer(stage.schedule, optimizer) for stage in stages):
@@ -39,8 +39,8 @@ def _scaled(stage: Stage, factor: float) -> Stage:
     return replace(stage, schedule=stage.schedule.scaled(factor))
 
 
-def _lasting(stages: list[Stage], epochs: int) -> list[Stage]:
-    """The stages with `epochs` in all. The longest makes up for the rounding of the others."""
+def _with_total_epochs(stages: list[Stage], epochs: int) -> list[Stage]:
+    """The stages, scaled to `epochs` in total. The longest stage absorbs the rounding error."""
     lengths = [stage.schedule.epochs for stage in stages]
     scaled = [_scaled(stage, epochs / max(1, sum(lengths))) for stage in stages]
     if missing := epochs - sum(stage.schedule.epochs for stage in scaled):

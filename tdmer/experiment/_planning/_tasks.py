@@ -1,4 +1,4 @@
-"""A run's tasks, those that it inherited included."""
+"""A run's tasks, including any that it inherited through `--from`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +17,7 @@ def held_out_count(images: int, wanted: int) -> int:
 
 
 def spans_ending_at(ends: Sequence[int]) -> list[range]:
+    """Consecutive ranges from 0 with these ends: [4, 6] gives range(0, 4) and range(4, 6)."""
     return [range(start, stop) for start, stop in pairwise([0, *ends])]
 
 
@@ -28,7 +29,7 @@ def label_spans(settings: Settings, lineage: Lineage) -> list[range]:
 
 
 def check_task_sizes(settings: Settings, lineage: Lineage) -> list[str]:
-    """Warns of a task that would teach nothing, and refuses it under `--from`."""
+    """Return a warning if a task has too few classes to teach anything. Under `--from`, raise."""
     fewest, spans = LEARNERS[settings.learner]._fewest_new_classes, label_spans(settings, lineage)
     for number, span in enumerate(spans, 1):
         if len(span) < fewest and number > len(lineage.inherited) and len(spans) > 1:
@@ -55,7 +56,7 @@ def make_tasks(
 
 
 def revisiting(task: Task, train_sizes: Sequence[int], test_sizes: Sequence[int]) -> Task:
-    """The first task after the inherited ones, which takes the old classes' further images."""
+    """For `--from`: add the new data's images of old classes to the first new task."""
     revisited = {label: size for label, size in enumerate(train_sizes[: task.old_classes]) if size}
     task = replace(task, revisited=revisited)
     if not task.images or not any(test_sizes):
@@ -65,6 +66,6 @@ def revisiting(task: Task, train_sizes: Sequence[int], test_sizes: Sequence[int]
 
 
 def as_learner_sees(task: Task, tasks: Sequence[Task]) -> Task:
-    """A task without new classes is shown to the learner as a repeat of the last that had some."""
+    """The task to show the learner. One without new classes repeats the last task that had some."""
     last = next(x for x in reversed(tasks[: task.index + 1]) if x.new_classes)
     return replace(last, exemplars=task.exemplars, revisited=task.revisited)

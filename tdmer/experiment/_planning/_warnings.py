@@ -15,17 +15,17 @@ def warnings_about(
             "100% and means nothing"
         )
     taken = settings.learner_arguments()
-    in_vain = {
+    ignored = {
         name: f"on the learner {settings.learner}"
         for name in names_with(Role.LEARNER_OPTION)
         if name not in taken
     }
     if not isinstance(dataset.train, EncodedSplit) or dataset.train.trusted:
-        in_vain["skip_damaged"] = f"on {settings.dataset}, whose images are not checked one by one"
+        ignored["skip_damaged"] = f"on {settings.dataset}, whose images are not checked one by one"
     if processes == 1:
-        in_vain["sync_bn"] = "in a single process"
+        ignored["sync_bn"] = "in a single process"
     return warnings + [
         f"--{name.replace('_', '-')} has no effect {where}"
-        for name, where in in_vain.items()
+        for name, where in ignored.items()
         if getattr(settings, name) != getattr(Settings, name)
     ]
