@@ -1,4 +1,4 @@
-"""A run's folder: its checkpoint and its results, and going on from a finished run."""
+"""A run's folder: its checkpoint and its results, and what `--from` takes from a finished run."""
 
 from tdmer.experiment._store._checkpoint import (
     Checkpoint,

@@ -46,8 +46,8 @@ class Checkpoint:
     finished: list[TaskResult]
     learner: Mapping[str, Tensor]
     memory: Record | None
-    position: Position | None  # None between tasks, and so is the optimiser
-    optimizer: Record | None
+    position: Position | None  # None between tasks
+    optimizer: Record | None  # None between tasks
     lineage: Lineage | None = None
 
     def to_record(self) -> Record:
@@ -118,6 +118,7 @@ def restore_optimizer(optimizer: optim.Optimizer, record: Record) -> None:
 
 
 def _under(part: str, entries: Mapping[str, T]) -> dict[str, T]:
+    """The entries whose names start with `part` and a dot, without that prefix."""
     prefix = f"{part}."
     return {name.removeprefix(prefix): x for name, x in entries.items() if name.startswith(prefix)}
 

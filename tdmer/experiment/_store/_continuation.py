@@ -14,7 +14,7 @@ from tdmer.learners import LEARNERS
 
 
 def inherited_settings(from_run: str, given: Mapping[str, object]) -> dict[str, object]:
-    """The settings that the finished run hands on. `given` holds those of the file and flags."""
+    """The settings to inherit from the finished run. `given` holds the user's file and flags."""
     folder, config = run_folder(from_run), read_finished(from_run)[0].config
     learner = LEARNERS.get(config["learner"])
     if learner is not None and learner.keeps_all_data:
@@ -37,7 +37,7 @@ def inherited_settings(from_run: str, given: Mapping[str, object]) -> dict[str, 
 
 
 def without_inherited(source: Mapping[str, object]) -> dict[str, object]:
-    """Drops the fixed settings, so that a repeated `auto` or ratio does not choose a new codec."""
+    """Drop the settings that `--from` fixes, so that `auto` or a ratio chooses no new codec."""
     return {name: value for name, value in source.items() if name not in names_with(Role.FIXED)}
 
 
@@ -52,9 +52,14 @@ def _refuse_changes(folder: Path, config: Mapping[str, Any], given: Mapping[str,
 
 
 def check_parent(parent: Checkpoint, child: Checkpoint, folder: str) -> None:
-    """Refuses a parent that has been replaced. Even a repeat of it differs in its timings."""
-    own = child.finished[: len(child.lineage.inherited) if child.lineage else 0]
-    if [x.without_confusion() for x in own] != [x.without_confusion() for x in parent.finished]:
+    """Refuse to resume `child` if `folder` no longer holds the run that it began from.
+
+    The tasks' results include their timings, so even a repeat of that run is noticed.
+    """
+    inherited = child.finished[: len(child.lineage.inherited) if child.lineage else 0]
+    if [x.without_confusion() for x in inherited] != [
+        x.without_confusion() for x in parent.finished
+    ]:
         raise SettingsError(
             f"{folder} no longer holds the run that this one began from; {START_AGAIN}"
         )

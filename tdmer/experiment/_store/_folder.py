@@ -54,17 +54,17 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise _unwritable(self.path, error) from error
-        for leftover in self.path.glob(PARTIAL_FILES):  # of a process killed while it saved
+        for leftover in self.path.glob(PARTIAL_FILES):  # left by a process killed while saving
             leftover.unlink()
 
     def release(self) -> None:
-        if self._outgoing:  # the new run saved nothing, so its log must not join the old one's
+        if self._outgoing:  # the old run was not replaced after all, so drop the new run's logs
             for log in self.logs():
                 log.unlink()
         self._lock.release()
 
     def overwrite(self) -> None:
-        """The folder's run gives way to the next checkpoint, and is untouched until then."""
+        """Mark the folder's run for replacement. Its files stay until the next checkpoint."""
         stored = (self.path / name for name in (RESULTS_FILE, CHECKPOINT_FILE))
         self._outgoing = [*filter(Path.exists, stored), *self.logs()]
 
@@ -82,7 +82,7 @@ class RunFolder:
             raise SettingsError(f"{error} Or {START_AGAIN}.") from error
 
     def read_results(self) -> Results | None:
-        """None if there are none, or if they are incomplete and the checkpoint can rebuild them."""
+        """The results, or None if they are absent, or incomplete with a checkpoint beside them."""
         path = self.path / RESULTS_FILE
         if not path.exists():
             return None
@@ -103,7 +103,7 @@ class RunFolder:
         if not self._outgoing:
             write_record(path, checkpoint.to_record())
             return
-        # In this order, a full disk costs nothing, and a kill never leaves files of two runs.
+        # In this order, a full disk leaves the old run intact, and a kill never mixes two runs.
         incoming = self.path / PARTIAL_FILES.replace("*", "incoming")
         write_record(incoming, checkpoint.to_record())
         for file in self._outgoing:
@@ -113,6 +113,6 @@ class RunFolder:
         self._outgoing = []
 
     def write_results(self, results: Results) -> None:
-        """One line for each key, since a confusion matrix would otherwise take a million."""
+        """Write one line per key. With `indent`, a confusion matrix could take a million lines."""
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
         write_atomically(self.path / RESULTS_FILE, ("{\n" + ",\n".join(lines) + "\n}\n").encode())

@@ -9,11 +9,11 @@ Fingerprint = dict[str, list[list[int]]]
 
 @dataclass(frozen=True)
 class Inventory:
-    """A checkpoint keeps it, so that the run can go on without the finished tasks' files."""
+    """Kept in checkpoints, so that the run can resume without the finished tasks' files."""
 
-    class_names: list[str]  # all of the data set's
+    class_names: list[str]  # of the whole data set, including classes that are not learnt
     class_sizes: list[int]  # training images, by label
     skipped: list[str]  # damaged files
-    # Checkpoints of the first release have neither.
-    layout: dict[str, Any] | None = None  # how the data was read, in its reader's own terms
+    # Checkpoints of the first release lack these two fields.
+    layout: dict[str, Any] | None = None  # how the data was read; only its reader interprets this
     fingerprint: Fingerprint | None = None

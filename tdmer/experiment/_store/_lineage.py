@@ -9,16 +9,19 @@ from tdmer.ops import Augment, ImageShape
 
 @dataclass(frozen=True)
 class Lineage:
-    dataset: str  # the first run's, to which some learners are tuned
+    """What `load_model` and `--from` need to know. A chain of `--from` runs passes it along."""
+
+    dataset: str  # of the first run; some learners choose their hyperparameters by it
     image_shape: ImageShape
     augment: Augment
-    short_side: int  # to which a picture is resized before its centre is cropped
+    short_side: int  # a picture's short side is resized to this before the centre crop
     class_names: list[str]  # by label
-    inherited: list[int]  # the classes seen after each task of the runs before this one
-    first_classes: int | None = None  # of the first run, if that is not this one
+    inherited: list[int]  # with `--from`, the number of classes seen after each earlier task
+    first_classes: int | None = None  # with `--from`, the first run's number of classes
 
     @classmethod
     def first(cls, name: str, dataset: Dataset, order: list[int]) -> "Lineage":
+        """The lineage of a run that does not continue another."""
         view = dataset.test.view if isinstance(dataset.test, EncodedSplit) else None
         short_side = (view and view.short_side) or dataset.image_shape[-1]
         names = [dataset.class_names[index] for index in order]
@@ -36,7 +39,7 @@ class Lineage:
         return asdict(self)
 
     def handed_on(self, task_ends: list[int]) -> "Lineage":
-        """For a run that goes on from this one, which saw `task_ends` classes after its tasks."""
+        """The lineage of a run that continues this one. `task_ends` becomes its `inherited`."""
         return replace(self, inherited=task_ends, first_classes=self.planned_classes)
 
     @property

@@ -35,7 +35,7 @@ class TaskResult:
     updates: int
     seconds: float
     accuracy: dict[str, Accuracy]  # by classifier
-    multiply_adds: int | None = None  # None if the release that learnt the task did not count
+    multiply_adds: int | None = None  # None if an older release trained the task
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TaskResult":
@@ -43,7 +43,7 @@ class TaskResult:
         return replace(cls(**fields), accuracy=accuracy)
 
     def to_json(self) -> dict[str, Any]:
-        """Shares its lists, which `asdict` would copy number by number in every checkpoint."""
+        """Avoids `asdict`, which would copy the confusion matrix in every checkpoint."""
         return vars(self) | {"accuracy": {name: vars(x) for name, x in self.accuracy.items()}}
 
     def without_confusion(self) -> "TaskResult":

@@ -1,4 +1,4 @@
-"""Reading results.json, and telling a whole one from one that is cut short or foreign."""
+"""Reads results.json, and refuses a file that is incomplete or in another format."""
 
 import json
 from pathlib import Path
@@ -29,7 +29,10 @@ _SCORES = {
 
 
 class UnusableResults(ValueError):
-    """The file holds no results that this release can read. The message follows its name."""
+    """The file holds no results that this release can read.
+
+    The message is a predicate, such as "is not valid JSON", to be put after the file's name.
+    """
 
 
 class IncompleteResults(UnusableResults):
@@ -55,6 +58,7 @@ def read_results_file(path: Path) -> Results:
 
 
 def _require(value: Any, form: Any, name: str) -> None:
+    """Check `value` against `form`, which is a type or a dict of forms. `name` is its path."""
     if not isinstance(value, dict if isinstance(form, dict) else form):
         raise IncompleteResults(f"has no valid {name!r}")
     if isinstance(form, dict):
