@@ -1,4 +1,4 @@
-"""BatchNorm where torch's will not do: across CPU processes, and over a single value."""
+"""BatchNorm for the cases that torch refuses: across CPU processes, and over a single value."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class OwnBatchNorm(TorchFunctionMode):
-    """Replaces the function, not the modules, so it also reaches timm's own kinds of layer."""
+    """Intercepts `F.batch_norm` instead of replacing modules, so timm's layers are covered too."""
 
     def __init__(self, across_processes: bool) -> None:
         super().__init__()
@@ -50,14 +50,15 @@ def _batch_norm(
 ) -> Tensor:
     if not training:
         return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-    dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))  # bf16 cannot count
-    others = [0, *range(2, x.dim())]
+    # bf16 is too coarse to hold the number of values exactly.
+    dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))
+    other_dims = [0, *range(2, x.dim())]
     per_channel = [-1] + [1] * (x.dim() - 2)
     own_count = x.new_full((x.shape[1],), x.numel() // x.shape[1])
-    sums, count = total(torch.stack([x.sum(others), own_count]))
+    sums, count = total(torch.stack([x.sum(other_dims), own_count]))
     mean, count = sums / count, count.detach()
     centred = x - mean.view(per_channel)
-    variance = total(centred.square().sum(others)) / count
+    variance = total(centred.square().sum(other_dims)) / count
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.detach(), momentum)
         running_var.lerp_(variance.detach() * count / (count - 1).clamp_min(1), momentum)

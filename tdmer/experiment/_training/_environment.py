@@ -36,7 +36,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
 
 
 def source_commit() -> str | None:
-    """Of the checkout that tdmer runs from or was built from. Edits add `-dirty`."""
+    """The commit that tdmer runs from or was built from, with `-dirty` if it was edited."""
     if (built := _PACKAGE / "commit.txt").is_file():
         return built.read_text(encoding="ascii").strip()
     if not (_PACKAGE.parent / ".git").exists():  # or git would name a project further up
@@ -51,7 +51,7 @@ def source_commit() -> str | None:
 
 
 def cpu_name() -> str:
-    """Virtual machines blur the name, so the family and model come with it."""
+    """The CPU's name with its family and model, because virtual machines give vague names."""
     path = Path("/proc/cpuinfo")
     text = path.read_text() if path.exists() else ""
     fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))

@@ -17,7 +17,7 @@ from tdmer.models import Outputs
 from tdmer.ops import KIND_RAW, Augment, prepare
 
 _MOST_IMAGES, _MOST_PIXELS = 256, 1 << 22  # in a batch
-MAX_CONFUSION_CLASSES = 2000  # the matrix grows with the square
+MAX_CONFUSION_CLASSES = 2000  # the matrix's size is quadratic in the classes
 
 
 class Tally:
@@ -25,17 +25,16 @@ class Tally:
 
     def __init__(self, classes: int, device: torch.device) -> None:
         self._classes = classes
-        self._counts = torch.zeros(
-            classes, 3, dtype=torch.int64, device=device
-        )  # all, top-1, top-5
+        # For each class: its test images, its top-1 hits and its top-5 hits.
+        self._counts = torch.zeros(classes, 3, dtype=torch.int64, device=device)
         side = classes if classes <= MAX_CONFUSION_CLASSES else 0
         self._confusion = self._counts.new_zeros(side, side)
 
     def add(self, scores: Tensor, labels: Tensor) -> None:
         predicted, ones = scores.argmax(1), torch.ones_like(labels)
         right = predicted == labels
-        near = (scores.topk(min(5, self._classes)).indices == labels[:, None]).any(1)
-        self._counts.index_add_(0, labels, torch.stack([ones, right, right | near], dim=1))
+        in_top5 = (scores.topk(min(5, self._classes)).indices == labels[:, None]).any(1)
+        self._counts.index_add_(0, labels, torch.stack([ones, right, right | in_top5], dim=1))
         if len(self._confusion):
             self._confusion.index_put_((labels, predicted), ones, accumulate=True)
 
@@ -46,11 +45,11 @@ class Tally:
             images, right, _ = counts[start:stop].sum(0).tolist()
             return 100 * right / images if images else None
 
-        images, right, near = counts.sum(0).tolist()
+        images, right, in_top5 = counts.sum(0).tolist()
         by_task = [percent(task.old_classes, task.seen_classes) for task in tasks]
         return Accuracy(
             overall=100 * right / images,
-            top5=100 * near / images,
+            top5=100 * in_top5 / images,
             old=percent(0, tasks[-1].old_classes),
             new=by_task[-1],
             by_task=by_task,
@@ -59,7 +58,7 @@ class Tally:
 
 
 class NearestMean:
-    """Scores a class by its mean exemplar's nearness on the unit sphere."""
+    """Scores each class by how close its mean exemplar features are, on the unit sphere."""
 
     def __init__(self, features: Tensor, labels: Tensor, classes: int) -> None:
         sums = torch.zeros(classes, features.shape[1], dtype=torch.float64)
@@ -72,11 +71,12 @@ class NearestMean:
 
 
 def infer(network: nn.Module, images: Tensor) -> Outputs:
-    """Herding and scoring are in float32, whatever the precision of training."""
+    """A forward pass for herding or scoring: in float32, whatever the precision of training."""
     return forward_in("fp32", network, images)
 
 
 def batch_size_for(shape: Sequence[int]) -> int:
+    """How many images of this shape to herd or score at once."""
     return min(_MOST_IMAGES, max(1, _MOST_PIXELS // (shape[-2] * shape[-1])))
 
 
@@ -117,7 +117,7 @@ def evaluate(
 def fit_heads(
     network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
 ) -> dict[str, NearestMean | RidgeHead]:
-    """The classifiers that come from the exemplars' features."""
+    """Fit the nearest-mean and ridge classifiers to the exemplars' features."""
     assert memory.image_shape is not None
     parts = []
     positions = torch.arange(len(memory), device=memory.device)

@@ -1,4 +1,4 @@
-"""Adds a task's images to the memory, with what the network has to say about them."""
+"""Adds a task's images to the memory, with their features and extras from the network."""
 
 from typing import cast
 
@@ -25,9 +25,13 @@ def add_exemplars(
     memory: ReplayMemory,
     processes: ProcessGroup,
 ) -> ReplayMemory:
-    """The memory with the task's exemplars. All processes share the work, and get the same one."""
+    """Return the memory with the task's exemplars added.
+
+    All processes compute features. The leader chooses the exemplars, and sends the others a copy.
+    """
     transform = plan.dataset.test_transform
-    features, *rows = map(processes.gather, _describe(plan, learner, new, processes.shard))
+    own_rows = _features_and_extras(plan, learner, new, processes.shard)
+    features, *rows = map(processes.gather, own_rows)
     extras = dict(zip(plan.extras, rows, strict=True))
 
     def choose() -> Record | None:
@@ -39,9 +43,9 @@ def add_exemplars(
         return memory._to_record() if processes.size > 1 else None
 
     record = processes.from_leader(choose)
-    return (
-        memory if processes.leads else ReplayMemory._from_record(cast(Record, record), plan.device)
-    )
+    if processes.leads:
+        return memory
+    return ReplayMemory._from_record(cast(Record, record), plan.device)
 
 
 def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:
@@ -55,7 +59,9 @@ def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinde
 
 
 @torch.no_grad()
-def _describe(plan: Plan, learner: Learner, new: TaskImages, shard: Shard) -> list[Tensor]:
+def _features_and_extras(
+    plan: Plan, learner: Learner, new: TaskImages, shard: Shard
+) -> list[Tensor]:
     """The features of the shard's images, and then each of their extras."""
     learner.eval()
     rows = []
@@ -68,7 +74,7 @@ def _describe(plan: Plan, learner: Learner, new: TaskImages, shard: Shard) -> li
 
 
 def _best_candidate(plan: Plan, learner: Learner, new: TaskImages, features: Tensor) -> Codec:
-    """Judged on the images that a raw memory would still hold in the last task."""
+    """MRDC's codec, judged on the images that a raw memory would still hold in the last task."""
     labels, features = new.labels.cpu(), features.cpu()
     per_class, transform = max(1, plan.tasks[-1].nominal_exemplars), plan.dataset.test_transform
     classes = [

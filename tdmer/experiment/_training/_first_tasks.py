@@ -1,4 +1,4 @@
-"""A store of trained first tasks, so that runs which begin alike train their beginning once."""
+"""A store of trained first tasks, so that runs with an identical first task train it only once."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ from tdmer.experiment._training._work import Effort
 from tdmer.learners import Learner, Stage, first_task_loss
 from tdmer.models import Classifier, ExpandingClassifier
 
-_STREAMED_SAMPLE = 64  # images that stand for those which are not held
+_STREAMED_SAMPLE = 64  # of streamed images, only about this many are hashed
 
 
 class FirstTasks:
@@ -30,7 +30,10 @@ class FirstTasks:
         self._folder = folder
 
     def train_once(self, key: str, learner: Learner, train: Callable[[], Effort]) -> Effort:
-        """Leaves `learner` as `train` does, and returns what it does. It may wait for a run."""
+        """Load the weights stored under `key` into `learner`, or call `train` and store them.
+
+        Returns the training's effort either way. Waits if another run is training the same task.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         path, state = self._folder / f"{key}.safetensors", list(learner.state_dict().values())
         with FileLock(path.with_suffix(".lock")):
@@ -57,8 +60,8 @@ def first_task_key(
 ) -> str:
     """A digest of all that decides the stage's outcome.
 
-    Learners whose first task is plain cross-entropy share it, if their networks start as the same
-    function with the same weights in the same order.
+    Different learners get the same key if their first task is plain cross-entropy, and their
+    networks start as the same function with the same weights in the same order.
     """
     # These act on a first task only through its images, their adaptation and an epoch's length.
     later = names_with(Role.AFTER_FIRST_TASK)

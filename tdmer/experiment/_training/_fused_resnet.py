@@ -1,4 +1,4 @@
-"""Runs a CIFAR ResNet's stages on the CPU's fused kernel, unless it is not as it was built."""
+"""Runs a CIFAR ResNet's stages on the CPU's fused kernel, unless the network has been altered."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 
 @contextmanager
 def fused_resnets() -> Iterator[None]:
+    """Within this context, CIFAR ResNets use the fused kernel where they can."""
     token = faster_forward.set(_forward)
     try:
         yield
@@ -27,11 +28,13 @@ def fused_resnets() -> Iterator[None]:
 
 
 def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
-    if not _is_plain(images) or torch.is_autocast_enabled("cpu"):
+    """The network's features, or None if its ordinary modules must run instead."""
+    if not _is_cpu_float32(images) or torch.is_autocast_enabled("cpu"):
         return None
     if backend_name("cpu") not in CPU_LEVELS:
         return None
-    with torch._C.DisableTorchFunction():  # a mode would be called for every attribute of a tensor
+    # Otherwise any active TorchFunctionMode would be called for each attribute of each tensor.
+    with torch._C.DisableTorchFunction():
         chains = _chains(network)
         if chains is None or not _can_run(network, chains, images):
             return None
@@ -44,7 +47,10 @@ def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
 
 
 def _chains(network: Any) -> list[tuple[Any, list[Layer]]] | None:
-    """The layers of each width, with the block that enters it. None for any other wiring."""
+    """Split the network into chains of layers of equal width. None if its structure is unusual.
+
+    Each chain comes with the block whose shortcut enters it, or with None for the stem's chain.
+    """
     stem, stages = network.stem, network.stages
     if not type(stem) is type(stages) is nn.Sequential:
         return None
@@ -64,35 +70,36 @@ def _chains(network: Any) -> list[tuple[Any, list[Layer]]] | None:
 
 
 def _can_run(network: nn.Module, chains: list[tuple[Any, list[Layer]]], images: Tensor) -> bool:
-    if images.dim() != 4 or len(images) < 2 or _is_all_watched():
+    """Whether the kernel gives what the modules would. It has gradients only in train mode."""
+    if images.dim() != 4 or len(images) < 2 or _has_global_hooks():
         return False
-    if any(map(_is_watched, network.modules())) or not all(_is_chain(x) for _, x in chains):
+    if any(map(_is_hooked, network.modules())) or not all(_is_chain(x) for _, x in chains):
         return False
     weighted = [x for _, layers in chains for x in chain(*layers) if type(x) is not nn.Identity]
     tensors = [images, *(x for m in weighted for x in (m.weight, m.bias) if x is not None)]
-    if not all(map(_is_plain, tensors)):
+    if not all(map(_is_cpu_float32, tensors)):
         return False
     all_train = all(_is_training(layers[0][1]) for _, layers in chains)
     return all_train or not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (nn.Parameter, Tensor) and tensor.is_cpu and tensor.dtype == torch.float32
-    )
+def _is_cpu_float32(tensor: Tensor) -> bool:
+    is_ordinary = type(tensor) in (nn.Parameter, Tensor)  # not a subclass, such as a fake tensor
+    return is_ordinary and tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def _is_all_watched() -> bool:
+def _has_global_hooks() -> bool:
     hooks = torch.nn.modules.module
     return any(getattr(hooks, f"_global{name}") for name in _HOOKS)
 
 
-def _is_watched(module: nn.Module) -> bool:
+def _is_hooked(module: nn.Module) -> bool:
     fields = vars(module)
     return "forward" in fields or any(fields[name] for name in _HOOKS)
 
 
 def _is_chain(layers: list[Layer]) -> bool:
+    """Whether the kernel supports these layers: plain 3×3 convolutions and matching BatchNorms."""
     if any(type(conv) is not nn.Conv2d for conv, _ in layers):
         return False
     width, first_norm = len(layers[0][0].weight), layers[0][1]
@@ -106,20 +113,20 @@ def _is_chain(layers: list[Layer]) -> bool:
             for x, _ in layers[1:]
         )
         and all(
-            type(x) is nn.Identity if is_folded else _is_like(x, first_norm, width)
+            type(x) is nn.Identity if is_folded else _is_matching_norm(x, first_norm, width)
             for _, x in layers
         )
     )
 
 
-def _is_like(norm: Any, first: Any, width: int) -> bool:
+def _is_matching_norm(norm: Any, first: Any, width: int) -> bool:
     return (
         type(norm) is type(first) is nn.BatchNorm2d
         and (norm.training, norm.momentum, norm.eps) == (first.training, first.momentum, first.eps)
         and norm.momentum is not None
         and norm.track_running_stats
         and all(
-            x is not None and x.shape == (width,) and _is_plain(x) and x.is_contiguous()
+            x is not None and x.shape == (width,) and _is_cpu_float32(x) and x.is_contiguous()
             for x in (norm.weight, norm.bias, norm.running_mean, norm.running_var)
         )
     )
@@ -130,7 +137,7 @@ def _is_training(norm: nn.Module) -> bool:
 
 
 def _run(maps: Tensor, shortcut: Tensor | None, layers: list[Layer]) -> Tensor:
-    """`maps` come from the first layer's convolution, which has added its own bias."""
+    """Run one chain. `maps` is the output of its first convolution, including any bias."""
     if shortcut is not None:
         shortcut = shortcut.to(maps).expand_as(maps)
     norm = layers[0][1]

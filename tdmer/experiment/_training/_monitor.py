@@ -5,7 +5,7 @@ from tdmer.learners import Stage, Task
 
 
 class Monitor:
-    """Ignores everything; a subclass shows what it wants."""
+    """Receives a run's events and ignores them. A subclass overrides the events that it shows."""
 
     def run_resumed(self, finished_tasks: int, position: Position | None) -> None:
         """A checkpoint has been loaded; `position` is None if it was saved between tasks."""

@@ -17,11 +17,11 @@ _FLAT = 1e-5  # a singular value below this is rounding error, since rows have l
 def choose_by_volume(
     candidates: Sequence[Codec], features_of: Callable[[Tensor], Tensor], classes: Sequence[Tensor]
 ) -> Codec:
-    """The first codec that keeps the volume within half of the originals', or else the last.
+    """The first codec that changes the features' volume by under 50%, or else the last codec.
 
     `classes` holds each class's uint8 exemplars. Their volume is the product of the singular values
-    of their unit features, which is √det(FFᵀ). That is 0 for more exemplars than dimensions, or for
-    duplicates, so only as many values count as the originals have above 0.
+    of their unit features, which is √det(FFᵀ). That product is 0 if exemplars repeat or outnumber
+    the dimensions, so it covers only the singular values that are nonzero for the originals.
     """
     classes = [images for images in classes if len(images)]
     if not classes:

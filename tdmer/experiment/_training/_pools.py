@@ -55,25 +55,25 @@ class TaskPools:
         wanted = max((stage.held_out for stage in plan.stages(learner, task)), default=0)
         self.holds_out = wanted > 0
         self._held_exemplars, self._held_new = self._choose_held_out(wanted)
-        self.trained = new.without(self._held_new) if self.holds_out else new
+        self.trained = new.without(self._held_new) if self.holds_out else new  # the mixed pool's
 
     @cached_property
     def adaptation(self) -> Adaptation | None:
+        """How each epoch adds or substitutes decoded new images. None if it does neither."""
         copies = min(self._plan.adaptive_copies(self._task), len(self.trained))
         replaced = round(self._plan.compression.decoded_share * len(self.trained))
-        return (
-            None
-            if self._codec.lossless or not (copies or replaced)
-            else self._adapt(copies, replaced)
-        )
+        if self._codec.lossless or not (copies or replaced):
+            return None
+        return self._adapt(copies, replaced)
 
     def mixed(self) -> Pool:
         left_out = self._held_exemplars if self.holds_out else None
         return make_pool(self._plan, self.trained, self._memory, self.adaptation, left_out)
 
     def held_out(self) -> ResidentImages:
-        """As large a share of the new images is decoded as of the exemplars.
+        """The held-out exemplars and new images.
 
+        The new images pass through the codec in the same proportion as the exemplars are coded.
         Otherwise the codec's artefacts would mark the old classes.
         """
         device = self._plan.device
@@ -82,8 +82,9 @@ class TaskPools:
         if self._memory is None or not len(self._held_exemplars):
             return ResidentImages(images, labels)
         old_images, old_labels, kinds = self._memory.batch(self._held_exemplars)
+        # `totals` rises by one at each new image to decode, so these images are evenly spread.
         totals = (torch.arange(len(images) + 1) * int((kinds != KIND_RAW).sum())) // len(kinds)
-        if len(decoded := totals.diff().nonzero()[:, 0].to(device)):  # spread evenly
+        if len(decoded := totals.diff().nonzero()[:, 0].to(device)):
             images[decoded] = self._adapt().round_trip(images[decoded], labels[decoded])
         return ResidentImages(
             torch.cat([old_images, images]).contiguous(), torch.cat([old_labels, labels])
@@ -94,7 +95,7 @@ class TaskPools:
         return Adaptation(self._codec, copies, replaced, find_boxes)
 
     def _choose_held_out(self, wanted: int) -> tuple[Tensor, Tensor]:
-        """Positions in the memory and among the new images. Raw exemplars go before coded ones."""
+        """The positions to hold out in the memory, raw exemplars first, and in the new images."""
         task, none = self._task, torch.empty(0, dtype=torch.int64)
         if not wanted:
             return none, none

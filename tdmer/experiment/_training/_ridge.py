@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 EXPANSION = 2048  # or twice the features, where that is more
-MAX_EXPANSION = 8192  # whose Gram matrix takes 512 MiB
+MAX_EXPANSION = 8192  # the Gram matrix then takes 512 MiB
 PENALTY = 0.1
 _ROWS_AT_ONCE = 4096
 
@@ -20,10 +20,10 @@ class RidgeHead:
     ) -> None:
         size = features.shape[1]
         width = min(max(EXPANSION, 2 * size), MAX_EXPANSION)
-        # This variance keeps a row's length through the ReLU.
         normal = torch.randn(size, width, generator=torch.Generator().manual_seed(0), device="cpu")
         self._mean = features.mean(0)
         length = (features - self._mean).norm(dim=1).mean().clamp_min(1e-12)
+        # A variance of 2 / width keeps a row's length through the ReLU.
         self._projection = normal.to(features) * math.sqrt(2 / width) / length
 
         sizes = torch.bincount(labels, minlength=classes)
@@ -34,7 +34,7 @@ class RidgeHead:
             scale = root_weights[rows, None]
             return self._expand(features[rows]) * scale, F.one_hot(labels[rows], classes) * scale
 
-        if len(labels) < width:  # the same weights, from the smaller system
+        if len(labels) < width:  # the dual system is smaller, and gives the same weights
             inputs, targets = weighted(slice(None))
             weights = inputs.T @ _solve(inputs @ inputs.T, targets, penalty)
         else:

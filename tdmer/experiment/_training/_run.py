@@ -48,11 +48,9 @@ class Run:
         save: Callable[[Checkpoint], None] | None = None,
         first_tasks: FirstTasks | None = None,
     ) -> None:
-        self.plan, self.monitor, self.processes = (
-            plan,
-            monitor or Monitor(),
-            processes or ProcessGroup(),
-        )
+        self.plan = plan
+        self.monitor = monitor or Monitor()
+        self.processes = processes or ProcessGroup()
         self.learner = plan.new_learner()
         self.memory = plan.new_memory()
         self.finished: list[TaskResult] = []
@@ -63,7 +61,7 @@ class Run:
         self._task_started = self._saved_at = time.monotonic()
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """From a checkpoint of this run, or of the finished one that it starts from."""
+        """Load a checkpoint of this run, or of the finished run that `--from` names."""
         self.finished = list(checkpoint.finished)
         if checkpoint.position and checkpoint.optimizer:
             self._resume_at = checkpoint.position, checkpoint.optimizer
@@ -83,6 +81,7 @@ class Run:
         return collect_results(self.plan, codec, self.processes.size, self.finished)
 
     def learn_next_task(self) -> None:
+        """Train or resume the next task, score it, and save a checkpoint."""
         position = self._resume_at[0] if self._resume_at else None
         self._effort = Effort(position.updates, position.multiply_adds) if position else Effort()
         self._task_started = time.monotonic() - (position.seconds if position else 0)
@@ -93,11 +92,12 @@ class Run:
 
         if position is None or self._remaining_stages(task)[0].pool != "memory":
             self._learn_from_new_images(task, is_resumed=position is not None)
-        task = self._current_task()
+        task = self._current_task()  # now with its new exemplars
         if self.memory and (stages := self._remaining_stages(task, "memory")):
             self._train(task, stages, make_pool(self.plan, None, self.memory))
 
         result = self._score(task)
+        # Only the latest task keeps its confusion matrix.
         self.finished[-1:] = [earlier.without_confusion() for earlier in self.finished[-1:]]
         self.finished.append(result)
         self._write_checkpoint()
@@ -111,6 +111,7 @@ class Run:
         grow(self.learner, task, self.plan.training.seed, self.plan.device)
 
     def _learn_from_new_images(self, task: Task, is_resumed: bool) -> None:
+        """The part of a task that needs its images, from `prepare` to the choice of exemplars."""
         plan, learner = self.plan, self.learner
         labels = (
             range(task.seen_classes) if learner.keeps_all_data or task.revisited else task.labels
@@ -134,7 +135,7 @@ class Run:
     def _train_mixed(
         self, task: Task, stages: list[Stage], pools: TaskPools, may_share: bool
     ) -> None:
-        """A sweep's runs may share the training of their first task."""
+        """Train on the mixed pool. In the first task, a sweep's runs may share this training."""
         pool = pools.mixed()
 
         def train() -> Effort:
@@ -152,6 +153,7 @@ class Run:
         self.monitor.work_planned(self._remaining_work(skipped_stages=1))
 
     def _call_hook(self, hook: Callable[..., None], task: Task, new: TaskImages) -> None:
+        """Run a learner's hook on the leader, and copy the new state to the other processes."""
         plan = self.plan
         images = partial(normalised, new, plan.dataset.test_transform, Shard())
         seed = derive_seed(plan.training.seed, task.index, hook.__name__)
@@ -162,12 +164,13 @@ class Run:
 
     @contextmanager
     def _counting(self) -> Iterator[None]:
+        """Add the multiply-adds that all processes do in this context to the task's effort."""
         with metered() as meter:
             yield
         self._effort.count(int(self.processes.sum(torch.tensor(meter.multiply_adds))))
 
     def _remaining_stages(self, task: Task, pool: str | None = None) -> list[Stage]:
-        """In the order in which they run: all of them, or those on one pool."""
+        """The task's unfinished stages in running order, or only those on one pool."""
         stages = self.plan.stages(self.learner, task)
         if self._resume_at and task.index == len(self.finished):
             stages = stages[[stage.name for stage in stages].index(self._resume_at[0].stage) :]
@@ -181,10 +184,8 @@ class Run:
     def _train_stage(self, task: Task, stage: Stage, pool: Pool) -> None:
         plan = self.plan
         self.learner.eval()
-        trainer, first_epoch = (
-            StageTrainer(task, stage, plan.training, plan.device, self.processes),
-            0,
-        )
+        trainer = StageTrainer(task, stage, plan.training, plan.device, self.processes)
+        first_epoch = 0
         if self._resume_at:
             (position, state), self._resume_at = self._resume_at, None
             restore_optimizer(trainer.optimizer, state)
@@ -201,9 +202,9 @@ class Run:
         self.processes.copy_from_leader(self.learner)  # for its BatchNorm statistics
 
     def _epoch_length(self, task: Task, stage: Stage, pool: Pool) -> int:
-        return (
-            self.plan.epoch_length(task, stage) if self.plan.training.equal_updates else len(pool)
-        )
+        if self.plan.training.equal_updates:
+            return self.plan.epoch_length(task, stage)
+        return len(pool)
 
     def _score(self, task: Task) -> TaskResult:
         plan, memory = self.plan, self.memory
@@ -257,7 +258,7 @@ class Run:
         self._saved_at = time.monotonic()
 
     def _remaining_work(self, skipped_stages: int = 0) -> int:
-        """In training images, with herding and scoring counted by their share of a step."""
+        """The work left, in training images. Herding and scoring count a third per image."""
         plan, tasks = self.plan, self.plan.tasks[len(self.finished) :]
         counts = [
             (stage.schedule.epochs, plan.epoch_length(task, stage))

@@ -17,7 +17,7 @@ from tdmer.learners import Stage, Task
 def logging_to_tensorboard(
     plan: Plan, processes: ProcessGroup, folder: RunFolder, monitor: Monitor
 ) -> Iterator[Monitor]:
-    """`monitor`, and a log beside it if the settings ask for one."""
+    """Yield `monitor`, wrapped in a monitor that also logs if the settings ask for TensorBoard."""
     if not (plan.request.tensorboard and processes.leads):
         yield monitor
         return
@@ -29,10 +29,11 @@ def logging_to_tensorboard(
 
 
 class _Log(Monitor):
-    """Losses by the epoch of the whole run, and accuracies by the task, both from 1.
+    """Logs losses by epoch of the whole run and accuracies by task, and passes every event on.
 
-    A resumed run repeats the epochs after its checkpoint. TensorBoard's readers differ in what
-    they make of that, so it starts a new file with the earlier losses and deletes the old one.
+    Both steps count from 1. A resumed run repeats the epochs after its checkpoint, and
+    TensorBoard's readers treat repeated steps in different ways. So a resumed run copies the
+    earlier losses into a new file, and deletes the old file.
     """
 
     def __init__(self, plan: Plan, folder: RunFolder, inner: Monitor) -> None:
@@ -108,7 +109,7 @@ class _Log(Monitor):
 
 
 def _epochs_before_stages(plan: Plan) -> dict[tuple[int, str], int]:
-    """By task and stage. The last entry stands for the end of the run."""
+    """How many epochs precede each (task, stage). The last entry stands for the end of the run."""
     epochs = {
         (task.index, stage.name): stage.schedule.epochs
         for task, stages in own_stages(plan)

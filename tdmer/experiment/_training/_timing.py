@@ -43,9 +43,7 @@ def estimate_seconds(plan: Plan, processes: int = 1) -> float | None:
                 return None
     seconds = 0.0
     for task in own:
-        training, scoring = (
-            np.interp(task.index, timed, rate) for rate in zip(*rates, strict=True)
-        )
+        training, scoring = (np.interp(task.index, timed, x) for x in zip(*rates, strict=True))
         images = sum(_images(plan, task, stage) for stage in plan.stages(learner, task))
         seconds += training * images + scoring * sum(plan.forward_passes(task))
     return round(float(seconds) / processes, 1)
@@ -56,7 +54,7 @@ def _images(plan: Plan, task: Task, stage: Stage) -> int:
 
 
 def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float]:
-    """The seconds for one image in training, over all the task's stages, and in scoring."""
+    """The seconds per image in training, averaged over the task's stages, and in scoring."""
     training = replace(plan.training, compile=False, cuda_graphs=False)
     stages = plan.stages(learner, task)
     seconds = 0.0
@@ -74,7 +72,10 @@ def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float]:
 
 
 def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -> float:
-    """In a whole batch. A step has a fixed cost too, so two sizes give a straight line."""
+    """The seconds per image in a whole batch.
+
+    A step also has a fixed cost, so this times two batch sizes and extends the line through them.
+    """
 
     def seconds(size: int) -> float:
         pixels = torch.randint(256, (size, *plan.dataset.image_shape), dtype=torch.uint8)
@@ -89,10 +90,10 @@ def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -
             times.append(time.perf_counter() - start)
         return min(times)
 
-    whole, small = plan.training.batch_size, seconds(_FEWEST_IMAGES)
+    whole, small_seconds = plan.training.batch_size, seconds(_FEWEST_IMAGES)
     size = whole
     if plan.device.type == "cpu":
-        size = min(whole, max(4, int(_SECONDS_A_STEP / small)) * _FEWEST_IMAGES)
-    large = seconds(size)
-    slope = max(0, large - small) / max(1, size - _FEWEST_IMAGES)
-    return (large + slope * (whole - size)) / whole
+        size = min(whole, max(4, int(_SECONDS_A_STEP / small_seconds)) * _FEWEST_IMAGES)
+    large_seconds = seconds(size)
+    slope = max(0, large_seconds - small_seconds) / max(1, size - _FEWEST_IMAGES)
+    return (large_seconds + slope * (whole - size)) / whole

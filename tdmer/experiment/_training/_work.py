@@ -16,7 +16,7 @@ from tdmer.ops import WINOGRAD_OPS
 RESNET32_IMAGE = 206_143_488  # one 32² image, forward and backward, without the head
 
 _ATEN = torch.ops.aten
-_LIKE = {  # ops that torch has no formula for, and those whose formula fits them
+_COUNTED_AS = {  # ops that torch has no formula for, each with an op whose formula fits
     _ATEN.addmm_: _ATEN.addmm,
     _ATEN._scaled_dot_product_flash_attention_for_cpu: _ATEN._scaled_dot_product_flash_attention,
     _ATEN._scaled_dot_product_flash_attention_for_cpu_backward: (
@@ -27,10 +27,10 @@ _LIKE = {  # ops that torch has no formula for, and those whose formula fits the
 
 @dataclass
 class Effort:
-    """What a task has taken so far."""
+    """The updates and arithmetic that a task has cost so far."""
 
     updates: int = 0
-    multiply_adds: int | None = 0  # None if a release that did not count began the task
+    multiply_adds: int | None = 0  # None if an older release began the task
 
     def count(self, multiply_adds: float) -> None:
         if self.multiply_adds is not None:
@@ -38,7 +38,7 @@ class Effort:
 
 
 class Meter(TorchDispatchMode):
-    """Only watches. A Winograd convolution counts as the direct one that it replaces."""
+    """Counts the ops' multiply-adds. A Winograd convolution counts as the direct convolution."""
 
     multiply_adds = 0
     supports_higher_order_operators = True
@@ -47,7 +47,7 @@ class Meter(TorchDispatchMode):
         op: Any = getattr(func, "overloadpacket", None)
         kwargs = kwargs or {}
         if op is not None and op not in flop_registry and torch.is_inference_mode_enabled():
-            with self:  # that mode passes `linear` and `conv2d` on whole
+            with self:  # inference mode does not decompose `linear` and `conv2d` by itself
                 if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return out
         out = func(*args, **kwargs)
@@ -55,9 +55,9 @@ class Meter(TorchDispatchMode):
             self.multiply_adds += convolution_cost(args[0])
         elif op is _ATEN.convolution_backward:  # torch's formula overlooks groups
             gradient, maps, weight, *_, is_transposed, _, _, wanted = args
-            one = (maps if is_transposed else gradient).numel() * weight[0].numel()
-            self.multiply_adds += one * sum(wanted[:2])
-        elif formula := flop_registry.get(_LIKE.get(op, op)):
+            per_gradient = (maps if is_transposed else gradient).numel() * weight[0].numel()
+            self.multiply_adds += per_gradient * sum(wanted[:2])
+        elif formula := flop_registry.get(_COUNTED_AS.get(op, op)):
             self.multiply_adds += formula(*args, **kwargs, out_val=out) // 2
         return out
 
@@ -76,7 +76,7 @@ def metered() -> Iterator[Meter]:
 
 
 def note_convolutions(count: int, result: Tensor) -> None:
-    """For a kernel that does not pass through torch's dispatcher."""
+    """Count the convolutions of a kernel that bypasses torch's dispatcher, and so the Meter."""
     if (meter := _meter.get()) is None:
         return
     cost = count * convolution_cost(result)
@@ -90,5 +90,5 @@ def note_convolutions(count: int, result: Tensor) -> None:
 
 
 def convolution_cost(maps: Tensor) -> int:
-    """Of a 3×3 convolution that keeps the shape of the maps, or of one of its two gradients."""
+    """The multiply-adds of a 3×3 convolution that keeps the maps' shape, or of either gradient."""
     return 9 * maps.numel() * maps.shape[1]
