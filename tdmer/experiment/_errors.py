@@ -15,6 +15,7 @@ class DivergenceError(RuntimeError):
 
 
 def require_known(kind: str, name: str, known: Collection[str], advice: str = "") -> None:
+    """Raise SettingsError for an unknown name, with the nearest known name or a list of them."""
     if name not in known:
         nearest = difflib.get_close_matches(name.lower(), known, n=1)
         choices = ", ".join(list(known)[:_MOST_CHOICES]) + ", …" * (len(known) > _MOST_CHOICES)

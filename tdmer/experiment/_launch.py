@@ -30,12 +30,13 @@ def launch(
     overwrite: bool = False,
     first_tasks: Path | None = None,
 ) -> Results:
-    """Only the leader touches the folder, so the other machines need not share it.
+    """Start or resume the run and return its results, or return those of a finished run.
 
-    Runs that name one folder as `first_tasks` train an identical first task once.
+    Only the leader touches the folder, so the other machines need not share it. Runs that name one
+    folder as `first_tasks` train an identical first task once.
     """
     folder = RunFolder(settings.folder())
-    # A mistake in the settings must neither make a folder nor cost an earlier run.
+    # Plan first, so that a mistake in the settings creates no folder and destroys no earlier run.
     is_fresh = overwrite or not processes.from_leader(folder.path.is_dir)
     plan = make_plan(settings, processes) if is_fresh else None
     processes.from_leader(folder.claim)
@@ -70,8 +71,11 @@ def launch(
 def _check_finished(
     settings: Settings, processes: ProcessGroup, folder: RunFolder, earlier: Mapping[str, Any]
 ) -> None:
-    """The results stand without the checkpoint, the data or the device that gave them."""
-    settings = _continuing(replace(settings, device="cpu"), earlier)
+    """Refuse settings that differ from the finished run's.
+
+    The results stay valid if the checkpoint, the data or the device is no longer there.
+    """
+    settings = _with_earlier_choices(replace(settings, device="cpu"), earlier)
     checkpoint = None
     with suppress(SettingsError):
         checkpoint = processes.from_leader(folder.read_checkpoint)
@@ -81,17 +85,19 @@ def _check_finished(
 
 
 def _plan_resumed(settings: Settings, processes: ProcessGroup, checkpoint: Checkpoint) -> Plan:
-    settings = _continuing(settings, checkpoint.config)
+    settings = _with_earlier_choices(settings, checkpoint.config)
     _refuse_changes(settings, {"processes": processes.size}, {"processes": checkpoint.processes})
     draft = open_request(settings, processes, checkpoint)
     _refuse_changes(settings, draft.filled.config(), checkpoint.config)
     return complete_plan(draft, len(checkpoint.finished))
 
 
-def _continuing(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
-    """Compares what is known without the data, which might not fit changed settings.
+def _with_earlier_choices(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
+    """The settings, with what the earlier run chose for the values that they leave open.
 
-    A folder's usual image size comes from a sample of files that may have gone, so it is kept.
+    Changes that show without the data are refused here, because the data might not open under
+    changed settings. The earlier image size is kept, because a folder's default size comes from a
+    sample of files that may have been deleted.
     """
     settings = as_chosen_earlier(settings, earlier)
     if settings.precision == AUTO:

@@ -65,7 +65,7 @@ def _base_values(preset: str | None, given: Mapping[str, object]) -> Mapping[str
 
 
 def _check_codec_kept(settings: Settings, inherited_options: Any) -> None:
-    """The inherited memory goes on with its own codec, whatever the options say."""
+    """Refuse options that would change the codec, which the inherited memory must keep."""
     before = replace(settings, options=inherited_options).make_codec()
     if settings.make_codec() != before:
         raise SettingsError(
@@ -74,7 +74,7 @@ def _check_codec_kept(settings: Settings, inherited_options: Any) -> None:
 
 
 def _check_backbone(name: str | None) -> None:
-    """Finds a misspelt name before the data is opened, which may take a download."""
+    """Refuse a misspelt backbone early, because opening the data may start a download."""
     known = [*_USUAL_BACKBONES, *(x.own_backbone for x in LEARNERS.values() if x.own_backbone)]
     if name is None or name in known or name.startswith(TIMM_PREFIX):
         return

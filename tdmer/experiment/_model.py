@@ -1,4 +1,4 @@
-"""A finished run's network, ready to name the classes of pictures."""
+"""A finished run's network, ready to classify pictures."""
 
 import copy
 import os
@@ -158,28 +158,26 @@ def load_model(
     Raises:
         SettingsError: The folder holds no finished run, or the run did not score this classifier.
     """
-    place = find_device(str(device))
+    torch_device = find_device(str(device))
     checkpoint, lineage = read_finished(run)
     scored = checkpoint.finished[-1].accuracy
     require_known("classifier for this run:", classifier, scored)
     settings = replace(Settings(**checkpoint.config), pretrained=False)
-    learner = Network.of(settings).build(lineage, place)
+    learner = Network.of(settings).build(lineage, torch_device)
     spans = spans_ending_at([task.classes for task in checkpoint.finished])
     for task in make_tasks(spans, checkpoint.inventory.class_sizes):
-        grow(learner, task, settings.seed, place)
+        grow(learner, task, settings.seed, torch_device)
     load_weights(learner, checkpoint.learner, settings.learner)
     learner.eval().requires_grad_(False)
 
     others, head = learner.other_networks(), None
     if classifier != "softmax" and classifier not in others:
         assert checkpoint.memory is not None
-        memory, classes = (
-            ReplayMemory._from_record(checkpoint.memory, place),
-            len(lineage.class_names),
-        )
+        memory = ReplayMemory._from_record(checkpoint.memory, torch_device)
+        classes = len(lineage.class_names)
         heads = fit_heads(learner, memory, _normalisation(lineage), classes, settings.nme_raw_only)
         head = heads[classifier]
-    return Model(others.get(classifier, learner), head, lineage, place)
+    return Model(others.get(classifier, learner), head, lineage, torch_device)
 
 
 def _normalisation(lineage: Lineage) -> Augment:

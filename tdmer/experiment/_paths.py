@@ -17,6 +17,6 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def run_folder(run: str | os.PathLike[str]) -> Path:
-    """Either of a run's files stands for its folder."""
+    """A run's folder, given either the folder or the checkpoint or results.json in it."""
     path = user_path(run)
     return path.parent if path.name in (CHECKPOINT_FILE, RESULTS_FILE) else path

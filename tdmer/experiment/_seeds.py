@@ -1,4 +1,4 @@
-"""Randomness as a function of a place in the run, so that nothing depends on what ran before."""
+"""Seeds that depend on a place in the run, such as an epoch, and not on what ran before."""
 
 import hashlib
 from collections.abc import Iterator
