@@ -25,13 +25,12 @@ from tdmer.experiment._planning._machine import best_precision
 from tdmer.experiment._planning._plan import Training
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._settings._request import Settings
-from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.learners._base import Setup, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.models._cifar_resnet import CifarResNet
-from tdmer.models._classifier import frozen_parts_folded
 
 TIMES_PLAIN = {"fp32": 1.4, "bf16": 2}
 GPU_TIMES_PLAIN, GPU_MINUTES = 5, 10
@@ -104,7 +103,7 @@ def own_epoch(
     settings = Settings(batch_size=size, augment="none", **options).part(Training)
     trainer = StageTrainer(task, learner.stages(task)[0], settings, device, ProcessGroup())
     folded = ExitStack()  # stays open as long as the epoch can be called
-    folded.enter_context(frozen_parts_folded(learner, partial(forward_in, settings.precision)))
+    folded.enter_context(frozen_parts_in(settings.precision, learner))
     return lambda: (trainer.train_epoch(0, pool, len(images), Monitor()), folded)
 
 

@@ -46,6 +46,10 @@ class Codec(ABC):
     _table_version: ClassVar[int] = 0
     # Whether `_encode` can use a box around each image's subject.
     _wants_boxes: ClassVar[bool] = False
+    # Whether `_encode` copies the images to the CPU, so that a caller had best leave them there.
+    _encodes_on_host: ClassVar[bool] = False
+    # Whether codes have one size, and `_decode` runs on their device without waiting for it.
+    _decodes_on_device: ClassVar[bool] = False
     # A run's limit on a code's relative error, unless the user gives one.
     _usual_max_error: ClassVar[float | None] = None
 
@@ -71,6 +75,10 @@ class Codec(ABC):
 
         Raises ValueError for a damaged code.
         """
+
+    def _round_trip(self, images: Tensor, boxes: Tensor | None = None) -> Tensor:
+        """The images as their codes would decode. Unless `_encodes_on_host`, it must not wait."""
+        return self._decode(self._encode(images, boxes), image_shape(images), None)
 
     def _encode_and_measure(
         self, images: Tensor, boxes: Tensor | None = None

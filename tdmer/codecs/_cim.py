@@ -1,6 +1,7 @@
 """The codec that keeps the centre of an image, and the rest at a lower resolution."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import torch
@@ -11,7 +12,7 @@ from tdmer.codecs._box_layout import box_layout, candidate_pixels
 from tdmer.codecs._downsample import shrunk_shape
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
-from tdmer.ops import MAX_SIDE, ImageShape, check_integer, check_number, image_shape
+from tdmer.ops import MAX_SIDE, ImageShape, check_integer, check_number, image_shape, upload
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class CIM(Codec):
     """
 
     name: ClassVar[str] = "cim"
+    _decodes_on_device: ClassVar[bool] = True
 
     side: int | None = None
     box: float = 0.5
@@ -37,17 +39,14 @@ class CIM(Codec):
         object.__setattr__(self, "box", check_number(self.box, "box", 0, 1))
 
     def _code_bytes(self, shape: ImageShape) -> int | None:
-        kept, _ = self._centre_layout(shape, torch.device("cpu"))
-        return shape[0] * int(kept.sum())
+        return shape[0] * len(_centre_layout(self, shape, torch.device("cpu"))[0])
 
     def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
-        shape = image_shape(images)
-        kept, _ = self._centre_layout(shape, images.device)
-        pixels = candidate_pixels(shape, self._grid(shape), images.device)[kept[0]]
+        pixels, _ = _centre_layout(self, image_shape(images), images.device)
         return Packed(images.flatten(2).mT[:, pixels].flatten(1).contiguous())
 
     def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
-        _, places = self._centre_layout(shape, codes.device)
+        _, places = _centre_layout(self, shape, codes.device)
         sources = places * shape[0] + torch.arange(shape[0], device=codes.device)[:, None]
 
         def decode(some: Packed) -> Tensor:
@@ -69,5 +68,10 @@ class CIM(Codec):
         starts = [(side - size) // 4 * 2 for side, size in zip(shape[1:], sizes, strict=True)]
         return torch.tensor([starts + sizes], device=device)
 
-    def _centre_layout(self, shape: ImageShape, device: torch.device) -> tuple[Tensor, Tensor]:
-        return box_layout(self._centre_box(shape, device), shape, self._grid(shape))
+
+@lru_cache(maxsize=8)
+def _centre_layout(codec: CIM, shape: ImageShape, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The pixels that a code keeps, and each pixel's place among them."""
+    cpu, grid = torch.device("cpu"), codec._grid(shape)
+    kept, places = box_layout(codec._centre_box(shape, cpu), shape, grid)
+    return upload(candidate_pixels(shape, grid, cpu)[kept[0]], device), upload(places, device)

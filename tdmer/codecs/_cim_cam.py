@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tdmer.codecs._box_layout import box_layout, candidate_pixels
+from tdmer.codecs._box_layout import box_layout, candidate_pixels, source_pixels
 from tdmer.codecs._cim import CIM
 from tdmer.codecs._files import RESTORE
 from tdmer.codecs._packed import Packed
@@ -33,6 +33,7 @@ class CIMCam(CIM):
 
     name: ClassVar[str] = "cim-cam"
     _wants_boxes: ClassVar[bool] = True
+    _decodes_on_device: ClassVar[bool] = False
 
     def _code_bytes(self, shape: ImageShape) -> None:
         return None
@@ -75,6 +76,13 @@ class CIMCam(CIM):
             sources = (first[:, None] + shape[0] * places)[:, None] + channels
             images[part] = codes.data.take(sources).unflatten(2, shape[1:])
         return images
+
+    def _round_trip(self, images: Tensor, boxes: Tensor | None = None) -> Tensor:
+        if boxes is None or images.is_cpu:
+            return super()._round_trip(images, boxes)
+        shape = image_shape(images)
+        sources = source_pixels(boxes, shape, self._grid(shape))[:, None].expand(-1, shape[0], -1)
+        return images.flatten(2).gather(2, sources).unflatten(2, shape[1:])
 
 
 def _lie_within(boxes: Tensor, shape: ImageShape) -> bool:

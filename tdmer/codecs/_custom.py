@@ -30,6 +30,7 @@ class CustomCodec(Codec):
 
     dial: ClassVar[Dial | None] = None  # the parameter that a ratio chooses
     _is_registered: ClassVar[bool] = False
+    _encodes_on_host: ClassVar[bool] = True
 
     def __new__(cls, *_values: Any, **_named: Any) -> Self:
         # A subclass needs its own name, or the wrong codec would read its files.

@@ -26,6 +26,7 @@ class Downsample(Codec):
     """
 
     name: ClassVar[str] = "downsample"
+    _decodes_on_device: ClassVar[bool] = True
 
     side: int = 16
 

@@ -25,6 +25,7 @@ class PillowCodec(Codec):
 
     _feature: ClassVar[str]  # the library's name in PIL.features
     _lowest_quality: ClassVar[int] = 0
+    _encodes_on_host: ClassVar[bool] = True
 
     quality: float = 75
 

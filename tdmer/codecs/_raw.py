@@ -18,6 +18,7 @@ class Raw(Codec):
 
     name: ClassVar[str] = "raw"
     lossless: ClassVar[bool] = True
+    _decodes_on_device: ClassVar[bool] = True
 
     def _code_bytes(self, shape: ImageShape) -> int:
         return math.prod(shape)

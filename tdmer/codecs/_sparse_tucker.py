@@ -10,7 +10,16 @@ from torch import Tensor
 
 from tdmer.codecs._base import Codec, Dial
 from tdmer.codecs._packed import Packed
-from tdmer.ops import VERSION, Decoder, ImageShape, check_number, decode_sparse, encode_sparse
+from tdmer.ops import (
+    VERSION,
+    Decoder,
+    ImageShape,
+    check_number,
+    decode_sparse,
+    encode_sparse,
+    is_better_on_host,
+    round_trip_sparse,
+)
 
 # 65,536 over the step, at qualities 0, 10, ... 100. Stored streams depend on these.
 _INVERSE_STEPS = (683, 917, 1232, 1656, 2225, 2990, 4018, 5399, 7255, 9750, 13107)
@@ -47,10 +56,20 @@ class SparseTucker(Codec):
         return None
 
     def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
+        if is_better_on_host(images.device):
+            return self._encode(images.cpu()).to(images.device)
         return Packed.of_sizes(*encode_sparse(images, self._inverse_step))
 
     def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
+        if is_better_on_host(codes.device):
+            chosen = codes if index is None else codes.take(index)
+            return self._decode(chosen.to("cpu"), shape, None).to(codes.device)
         return decode_sparse(codes.data, *codes.spans(index), shape, self._inverse_step)
+
+    def _round_trip(self, images: Tensor, boxes: Tensor | None = None) -> Tensor:
+        if images.is_cpu or is_better_on_host(images.device):
+            return super()._round_trip(images)
+        return round_trip_sparse(images, self._inverse_step)
 
     def _verify(self, codes: Packed, shape: ImageShape) -> None:
         step = max(1, _VERIFIED_VALUES // math.prod(shape))

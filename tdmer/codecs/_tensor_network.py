@@ -14,7 +14,7 @@ from tdmer.codecs._base import Codec
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._slices import decode_in_slices
 from tdmer.codecs._tensor_parts import LEVELS, PIXEL_AXES, WEIGHTS, ZERO_POINT, QuantizedParts
-from tdmer.ops import ImageShape, check_rank, image_shape
+from tdmer.ops import ImageShape, check_rank, image_shape, upload
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class TensorNetwork(Codec):
 
     # Each part's axes, in the order of storing and contracting. All but c, h and w are bonds.
     _parts: ClassVar[tuple[str, ...]]
+    _encodes_on_host: ClassVar[bool] = True
+    _decodes_on_device: ClassVar[bool] = True
 
     rank: int
 
@@ -82,7 +84,7 @@ class TensorNetwork(Codec):
         shapes = self._shapes(shape)
         sizes = [math.prod(sides) for sides in shapes.values()]
         fields = dict(zip(shapes, rows.split(sizes, dim=1), strict=True))
-        table = torch.as_tensor(WEIGHTS, dtype=torch.float32, device=rows.device)
+        table = upload(torch.from_numpy(WEIGHTS).float(), rows.device)
         product, open_axes = table.new_ones(len(rows)), ""
         for axes in self._parts:
             part = (fields[axes].unflatten(1, shapes[axes]).float() - ZERO_POINT) / LEVELS

@@ -36,3 +36,4 @@ from tdmer.data._registry import DATASETS, check_images
 from tdmer.data._split_names import TEST_WORDS, by_preference, find_split
 from tdmer.data._splits import shuffled_classes, split_into_tasks
 from tdmer.data._validation import with_validation
+from tdmer.data._workers import Workers

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from tdmer.codecs import Codec, Packed
 from tdmer.memory import BoxFinder
-from tdmer.ops import image_shape
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,10 @@ class Adaptation:
     find_boxes: BoxFinder | None = None  # for a codec that wants them
 
     def encode(self, images: Tensor, labels: Tensor) -> Packed:
-        boxes = None if self.find_boxes is None else self.find_boxes(images, labels)
-        return self.codec._encode(images, boxes)
+        return self.codec._encode(images, self._boxes(images, labels))
 
     def round_trip(self, images: Tensor, labels: Tensor) -> Tensor:
-        return self.codec._decode(self.encode(images, labels), image_shape(images), None)
+        return self.codec._round_trip(images, self._boxes(images, labels))
+
+    def _boxes(self, images: Tensor, labels: Tensor) -> Tensor | None:
+        return None if self.find_boxes is None else self.find_boxes(images, labels)

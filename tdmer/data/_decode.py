@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from tdmer.data._dataset import DataError
 from tdmer.ops import draw_resized_boxes
@@ -56,6 +56,13 @@ def open_header(file: Path | io.BytesIO) -> Iterator[Image.Image]:
 
 def decode(source: Source) -> Image.Image:
     """The first frame as upright 8-bit RGB, with white behind what is transparent."""
+    with _opened(source) as image:
+        return _loaded(image, source.name)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Image.Image]:
+    """The image before it is decoded. Any failure meanwhile becomes a DataError."""
     name, content = source
     if content is None:
         raise DataError(f"{name} holds no image bytes")
@@ -65,8 +72,7 @@ def decode(source: Source) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), open_header(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
-            image.load()
-            return as_rgb(image, name)
+            yield image
     except (DataError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -121,12 +127,35 @@ def view_of(image: Image.Image, view: View) -> Image.Image:
 
 
 def random_view(source: Source, size: int, seed: int) -> Image.Image:
-    """A random resized crop of the full-size image."""
-    image = decode(source)
-    boxes = draw_resized_boxes(1, image.size[::-1], torch.Generator().manual_seed(seed))
-    top, left, height, width = boxes[0].tolist()
-    crop = image.crop((left, top, left + width, top + height))
+    """A random resized crop of the full-size image.
+
+    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if the crop keeps `size` pixels a side.
+    """
+    with _opened(source) as image:
+        is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+        if not is_jpeg:  # other formats may tell their orientation only after their pixels
+            image = _loaded(image, source.name)
+        sides = image.size[::-1] if is_jpeg and _lies_sideways(image) else image.size
+        boxes = draw_resized_boxes(1, sides[::-1], torch.Generator().manual_seed(seed))
+        top, left, height, width = boxes[0].tolist()
+        if is_jpeg:
+            spare = max(1, min(height, width) // size)
+            image.draft(None, (image.width // spare, image.height // spare))
+            image = _loaded(image, source.name)
+    x, y = image.width / sides[0], image.height / sides[1]
+    crop = image.crop((left * x, top * y, (left + width) * x, (top + height) * y))
     return crop.resize((size, size), Image.Resampling.BILINEAR)
+
+
+def _lies_sideways(image: Image.Image) -> bool:
+    with suppress(Exception):  # broken EXIF data leaves the pixels usable
+        return image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return False
+
+
+def _loaded(image: Image.Image, name: str) -> Image.Image:
+    image.load()
+    return as_rgb(image, name)
 
 
 def as_rgb(image: Image.Image, name: str) -> Image.Image:

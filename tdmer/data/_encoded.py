@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tdmer.data._decode import Source, View
-from tdmer.data._workers import Job, find_faults, in_workers, render
+from tdmer.data._workers import Job, Workers, find_faults, render
 
 GROUP = 32  # images that go to a worker at a time, where no batch size decides
 
@@ -46,7 +46,7 @@ class EncodedSplit:
     def stream(self, rows: Tensor) -> Iterator[Tensor]:
         """What `read` gives, `GROUP` images at a time."""
         jobs = (Job(group, self.view) for group in self._groups(rows))
-        return in_workers(render, jobs, self.workers if len(rows) > GROUP else 0)
+        return Workers(self.workers if len(rows) > GROUP else 0).map(render, jobs)
 
     def without_faults(
         self, rows: Tensor, workers: int, left_out: Collection[str] = ()
@@ -58,7 +58,7 @@ class EncodedSplit:
         keep = np.ones(len(self.classes), dtype=bool)
         checksums = np.zeros(len(self.classes), dtype=np.uint32)
         complaints = {}
-        examined = chain.from_iterable(in_workers(_examine, self._groups(rows), workers))
+        examined = chain.from_iterable(Workers(workers).map(_examine, self._groups(rows)))
         for row, (name, complaint, checksum) in zip(rows.tolist(), examined, strict=True):
             keep[row], checksums[row] = not complaint and name not in left_out, checksum
             if complaint:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tdmer.codecs import Codes, Packed
+from tdmer.codecs import Packed
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import LabelledImages
 from tdmer.data._images import Request, ResidentImages, StreamedImages, TaskImages
+from tdmer.data._uploads import Uploads
 from tdmer.memory import ReplayMemory
-from tdmer.ops import Augment, Draws
+from tdmer.ops import Augment, Draws, upload
 
 MAX_STREAMED_COPIES = 2048
 _ENCODE_COUNT = 64
@@ -49,10 +50,10 @@ class ResidentFeed:
             return
         (images, labels), count = self._new, len(self._originals)
         if adaptation.copies:
-            chosen = _choose(count, adaptation.copies, generator).to(images.device)
+            chosen = upload(_choose(count, adaptation.copies, generator), images.device)
             images[count:], labels[count:] = self._decoded(adaptation, chosen), labels[chosen]
         if adaptation.replaced:
-            chosen = _choose(count, adaptation.replaced, generator).to(images.device)
+            chosen = upload(_choose(count, adaptation.replaced, generator), images.device)
             images[:count] = self._originals.images
             images[chosen] = self._decoded(adaptation, chosen)
 
@@ -64,7 +65,7 @@ class ResidentFeed:
 
     def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
         device = self._new.images.device
-        order, draws = epoch.order.to(device), epoch.draws.to(device)
+        order, draws = upload(epoch.order, device), _upload_draws(epoch.draws, device)
         for places in epoch.slices:
             yield Step(order[places], self._new, draws[places])
 
@@ -81,30 +82,35 @@ class StreamedFeed:
         memory: ReplayMemory,
         augment: Augment,
         adaptation: Adaptation | None,
+        device: torch.device,
     ) -> None:
         self.size = new.shape[1:]
         self._new, self._memory, self._adaptation = new, memory, adaptation
         self._workers_crop = augment.resized_crop and new.has_originals
-        self._copies: tuple[Codes, Tensor] | None = None  # with their labels
+        self._device, self._uploads, self._labels = device, Uploads(device), new.labels.cpu()
+        self._copies: tuple[Packed, Tensor] | None = None  # with their labels, on the CPU
         self._is_replaced = torch.zeros(len(new), dtype=torch.bool)
 
     def adapt(self, generator: torch.Generator) -> None:
         if (adaptation := self._adaptation) is None:
             return
-        new, device = self._new, self._new.labels.device
+        new, device = self._new, self._device
         if adaptation.copies:
             self._copies = None
             chosen = _choose(len(new), min(adaptation.copies, MAX_STREAMED_COPIES), generator)
-            labels = new.labels[chosen.to(device)]
+            labels = self._labels[chosen]
             loaded = new.load(map(Request, chosen.split(_ENCODE_COUNT)))
             batches = zip(loaded, labels.split(_ENCODE_COUNT), strict=True)
-            packed = Packed.cat([adaptation.encode(x.to(device), y) for x, y in batches])
-            self._copies = Codes(adaptation.codec, new.shape, packed, None), labels
+            packed = Packed.cat([adaptation.encode(*self._for_encoder(*x)) for x in batches])
+            self._copies = (
+                packed.to(device if adaptation.codec._decodes_on_device else "cpu"),
+                labels,
+            )
         if adaptation.replaced:
             self._is_replaced.zero_()[_choose(len(new), adaptation.replaced, generator)] = True
 
     def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
-        device, stored, originals = self._new.labels.device, len(self._memory), len(self._new)
+        device, stored, originals = self._device, len(self._memory), len(self._new)
         numbers = epoch.order - stored
         is_original, is_copy = (numbers >= 0) & (numbers < originals), numbers >= originals
         seeds = None
@@ -119,40 +125,69 @@ class StreamedFeed:
                 numbers[places][wanted], None if seeds is None else seeds[places][wanted]
             )
 
+        draws = _upload_draws(epoch.draws, device)
         loaded = self._new.load(map(request, epoch.slices))
         for images, places in zip(loaded, epoch.slices, strict=True):
             read, copied = is_original[places], is_copy[places]
-            labels = self._new.labels[numbers[places][read].to(device)]
-            new = LabelledImages(images.to(device), labels)
-            replaced = self._is_replaced[numbers[places][read]]
-            if self._adaptation is not None and replaced.any():
-                new.images[replaced] = self._adaptation.round_trip(*(x[replaced] for x in new))
-            if copied.any():
-                new = self._with_copies(new, numbers[places][copied] - originals)
+            images = self._uploads.send(self._with_replaced(images, numbers[places][read]))
+            labels = self._labels[numbers[places][read]]
             positions = epoch.order[places].clone()
-            positions[read] = torch.arange(stored, stored + len(images))
-            positions[copied] = torch.arange(stored + len(images), stored + len(new.labels))
-            yield Step(positions, new, epoch.draws[places])
+            positions[read] = torch.arange(stored, stored + len(labels))
+            if copied.any():
+                copies = self._decoded_copies(numbers[places][copied] - originals)
+                positions[copied] = stored + len(labels) + torch.arange(len(copies.labels))
+                images, labels = (
+                    torch.cat([images, copies.images]),
+                    torch.cat([labels, copies.labels]),
+                )
+            new = LabelledImages(images, upload(labels, device))
+            yield Step(upload(positions, device), new, draws[places])
 
-    def _with_copies(self, new: LabelledImages, numbers: Tensor) -> LabelledImages:
-        assert self._copies is not None
-        codes, labels = self._copies
-        rows = (numbers % len(codes)).to(labels.device)
-        images = torch.cat([new.images, codes.decode(rows)])
-        return LabelledImages(images, torch.cat([new.labels, labels[rows]]))
+    def _for_encoder(self, images: Tensor, labels: Tensor) -> LabelledImages:
+        """Moves images and labels from the CPU to where the codec encodes them."""
+        if self._adaptation is not None and self._adaptation.codec._encodes_on_host:
+            return LabelledImages(images, labels)
+        return LabelledImages(self._uploads.send(images), upload(labels, self._device))
+
+    def _with_replaced(self, images: Tensor, numbers: Tensor) -> Tensor:
+        (rows,) = self._is_replaced[numbers].nonzero().T
+        if self._adaptation is None or not len(rows):
+            return images
+        images, labels = self._for_encoder(images, self._labels[numbers[rows]])
+        rows = upload(rows, images.device)
+        images[rows] = self._adaptation.round_trip(images[rows], labels)
+        return images
+
+    def _decoded_copies(self, numbers: Tensor) -> LabelledImages:
+        """The images on the device, and the labels on the CPU."""
+        assert self._copies is not None and self._adaptation is not None
+        (codes, labels), codec = self._copies, self._adaptation.codec
+        rows = numbers % len(codes)
+        images = codec._decode(codes, self._new.shape, upload(rows, codes.device))
+        return LabelledImages(upload(images, self._device), labels[rows])
 
 
 def open_feed(
-    new: TaskImages | None, memory: ReplayMemory, augment: Augment, adaptation: Adaptation | None
+    new: TaskImages | None,
+    memory: ReplayMemory,
+    augment: Augment,
+    adaptation: Adaptation | None,
+    device: torch.device,
 ) -> ResidentFeed | StreamedFeed:
+    """A feed whose steps are on `device`."""
     if isinstance(new, StreamedImages):
-        return StreamedFeed(new, memory, augment, adaptation)
+        return StreamedFeed(new, memory, augment, adaptation, device)
     if new is None:
-        shape = memory.image_shape or (3, 1, 1)
-        nothing = torch.empty(0, *shape, dtype=torch.uint8, device=memory.device)
+        nothing = torch.empty(0, *(memory.image_shape or (3, 1, 1)), dtype=torch.uint8)
         new = ResidentImages(nothing, nothing.new_empty(0, dtype=torch.int64))
     assert isinstance(new, ResidentImages)
-    return ResidentFeed(new, adaptation)
+    return ResidentFeed(ResidentImages(new.images.to(device), new.labels.to(device)), adaptation)
+
+
+def _upload_draws(draws: Draws, device: torch.device) -> Draws:
+    return Draws(
+        *(None if x is None else upload(x, device) for x in (draws.crops, draws.brightness))
+    )
 
 
 def _choose(total: int, count: int, generator: torch.Generator) -> Tensor:

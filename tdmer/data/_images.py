@@ -13,7 +13,8 @@ from torch import Tensor
 from tdmer.data._dataset import Dataset, LabelledImages, Split, find_classes, read_classes
 from tdmer.data._decode import Source
 from tdmer.data._encoded import GROUP, EncodedSplit
-from tdmer.data._workers import Job, in_workers, render
+from tdmer.data._uploads import Uploads
+from tdmer.data._workers import Job, Workers, render
 from tdmer.memory import BoxFinder, ReplayMemory, gather
 from tdmer.ops import ImageShape, image_shape
 
@@ -95,7 +96,7 @@ class Request(NamedTuple):
 class StreamedImages(TaskImages):
     """Only the labels are on the device. Workers decode the pixels each time they are used."""
 
-    def __init__(self, split: Split, rows: Tensor, labels: Tensor, workers: int) -> None:
+    def __init__(self, split: Split, rows: Tensor, labels: Tensor, workers: Workers) -> None:
         self.labels = labels
         _, channels, height, width = split.read(rows[:0]).shape
         self.shape = (channels, height, width)
@@ -107,8 +108,9 @@ class StreamedImages(TaskImages):
         if part:
             groups = torch.arange(part.start, part.stop).split(batch_size)
             labels = self.labels[part.start : part.stop].split(batch_size)
+            uploads = Uploads(self.labels.device)
             for images, own_labels in zip(self.load(map(Request, groups)), labels, strict=True):
-                yield LabelledImages(images.to(self.labels.device), own_labels)
+                yield LabelledImages(uploads.send(images), own_labels)
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Iterator[Tensor]:
         """Each request's uint8 images, on the CPU."""
@@ -127,7 +129,7 @@ class StreamedImages(TaskImages):
             )
             for positions, seeds in requests
         )
-        yield from in_workers(render, jobs, 0 if in_process else self._workers)
+        yield from map(render, jobs) if in_process else self._workers.map(render, jobs)
 
     def _subset(self, is_kept: Tensor) -> TaskImages:
         return StreamedImages(self._split, self._rows[is_kept], self.labels[is_kept], self._workers)
@@ -153,7 +155,7 @@ def open_images(
     device: torch.device,
     *,
     stream: bool,
-    workers: int,
+    workers: Workers,
 ) -> TaskImages:
     """The images of `classes`, the j-th of which gets the label `first_label + j`."""
     if stream:

@@ -13,8 +13,9 @@ from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._policies import POLICIES, apply_policy
-from tdmer.memory import ReplayMemory
-from tdmer.ops import Augment, Batch, prepare
+from tdmer.data._uploads import Uploads
+from tdmer.memory import EpochReader, ReplayMemory
+from tdmer.ops import Augment, Batch, is_better_on_host, prepare, upload
 
 
 class Pool:
@@ -22,6 +23,7 @@ class Pool:
 
     Images that `adaptation` has passed through its codec count as new images. `extras` has the
     one row of each extra that new images get, and `left_out` names exemplars that are not drawn.
+    For a GPU without its kernels, batches are made on the CPU and then uploaded.
     """
 
     def __init__(
@@ -51,7 +53,10 @@ class Pool:
         if extras and len(memory):
             stored = memory.get_extras(positions[: len(memory)])
             self._extras = {name: torch.cat([stored[name], row]) for name, row in extras.items()}
-        self._feed = open_feed(new, memory, augment, adaptation)
+        self._device, self._uploads = memory.device, Uploads(memory.device)
+        workplace = torch.device("cpu") if is_better_on_host(memory.device) else memory.device
+        self._reader = EpochReader(memory, workplace)
+        self._feed = open_feed(new, memory, augment, adaptation, workplace)
         self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
 
     def __len__(self) -> int:
@@ -84,21 +89,23 @@ class Pool:
         slices = [slice(part.start, part.stop) for part in parts]
         steps = self._feed.steps(Epoch(order, draws, slices), generator)
         for step, places in zip(steps, slices, strict=True):
-            yield self._with_extras(self._batch(step, policy_seeds[places]), step.positions)
+            images, *rest = self._batch(step, order[places], policy_seeds[places])
+            batch = Batch(self._uploads.send(images), *(upload(x, self._device) for x in rest))
+            yield self._with_extras(batch, step.positions)
 
     def _with_extras(self, batch: Batch, positions: Tensor) -> Batch:
         if not self._extras:
             return batch
-        rows = positions.clamp(max=len(self._memory))
+        rows = upload(positions, self._device).clamp(max=len(self._memory))
         return _batch_type(*self._extras)(*batch, *(x[rows] for x in self._extras.values()))
 
-    def _batch(self, step: Step, policy_seeds: Tensor) -> Batch:
+    def _batch(self, step: Step, order: Tensor, policy_seeds: Tensor) -> Batch:
         index, new, draws = step
         augment = self._augment
         if not self._transforms:
-            return Batch(*self._memory.batch(index, new, augment, torch.float32, draws, False))
+            return Batch(*self._reader.batch(index, order, new, augment, torch.float32, draws))
         unnormalised = replace(augment, mean=None, std=None)
-        pixels, labels, kinds = self._memory.batch(index, new, unnormalised, None, draws, False)
+        pixels, labels, kinds = self._reader.batch(index, order, new, unnormalised, None, draws)
         pixels = apply_policy(self._transforms, pixels, policy_seeds)
         normalise = Augment(mean=augment.mean, std=augment.std)
         return Batch(prepare(pixels, augment=normalise), labels, kinds)

@@ -1,12 +1,13 @@
 """Decoding groups of images in loader workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tdmer.data._dataset import DataError
 from tdmer.data._decode import Source, View, centre_view, decode, random_view
@@ -45,34 +46,65 @@ def find_faults(sources: Sequence[Source]) -> list[tuple[int, str, str]]:
     return faults
 
 
-def in_workers(
-    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
-) -> Iterator[Result]:
-    """`map`, in order, with at most two tasks per worker taken ahead."""
-    if workers == 0:
-        yield from map(function, tasks)
-        return
-    loader = data.DataLoader(
-        _Call(function),
-        batch_size=None,
-        sampler=tasks,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        generator=torch.Generator(),  # or the loader would draw from the global one
-    )
-    for result in loader:
-        if isinstance(result, DataError):
-            raise result
-        yield result
+class Workers:
+    """Processes that start at their first use, and are kept until `close`.
+
+    With `pins`, a thread moves each result to pinned memory, from which a GPU copies by itself.
+    """
+
+    def __init__(self, count: int, pins: bool = False) -> None:
+        self._count, self._pins = count, pins
+        self._idle: data.DataLoader | None = None
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """In order, with at most two tasks per worker taken ahead.
+
+        A call that overlaps another starts its own processes, and an unfinished call ends them.
+        """
+        if self._count == 0:
+            yield from map(function, tasks)
+            return
+        loader, self._idle = self._new_loader() if self._idle is None else self._idle, None
+        cast(_Calls, loader.sampler).pending = ((function, task) for task in tasks)
+        with _disable_current_modes():  # or new processes would keep a meter that is on now
+            results = iter(loader)
+        for result in results:
+            if isinstance(result, DataError):
+                del loader, results  # the error's traceback would keep the processes
+                raise result
+            yield result
+        self._idle = loader
+
+    def close(self) -> None:
+        self._idle = None
+
+    def _new_loader(self) -> data.DataLoader:
+        return data.DataLoader(
+            _Call(),
+            batch_size=None,
+            sampler=_Calls(),
+            num_workers=self._count,
+            collate_fn=_unchanged,
+            pin_memory=self._pins,
+            persistent_workers=True,
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+
+
+class _Calls:
+    """A loader's sampler, which is given new work for each pass."""
+
+    pending: Iterator[tuple[Callable[[Any], Any], Any]]
+
+    def __iter__(self) -> Iterator[tuple[Callable[[Any], Any], Any]]:
+        return self.pending
 
 
 class _Call(data.Dataset):
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-
-    def __getitem__(self, task: Any) -> Any:
+    def __getitem__(self, call: tuple[Callable[[Any], Any], Any]) -> Any:
+        function, task = call
         try:
-            result = self._function(task)
+            result = function(task)
         except DataError as error:  # the loader would bury its message in a traceback
             return error
         # Left to the queue's thread, a lack of shared memory would keep the loader waiting forever.

@@ -42,7 +42,7 @@ class Muon(optim.AdamW):
         super().step()
         return loss
 
-    def _turn(self, weights: list[Tensor], rate: float) -> None:
+    def _turn(self, weights: list[Tensor], rate: float | Tensor) -> None:
         """Uses up the gradients, so that Adam passes these weights over."""
         directions = []
         for weight in weights:
@@ -54,7 +54,10 @@ class Muon(optim.AdamW):
             directions.append(gradient.add(state["momentum"], alpha=_MOMENTUM).flatten(1))
         for weight, step in zip(weights, orthogonalise(torch.stack(directions)), strict=True):
             length = weight.norm()
-            weight.addcmul_(step.view(weight.shape), length, value=-rate)
+            if isinstance(rate, Tensor):  # in a CUDA graph
+                weight.addcmul_(step.view(weight.shape), length * rate, value=-1)
+            else:
+                weight.addcmul_(step.view(weight.shape), length, value=-rate)
             weight.mul_(length / weight.norm().clamp_min(1e-12))
 
 

@@ -4,6 +4,7 @@ Only the names in `__all__` are public. The others are for the other packages of
 """
 
 from tdmer.memory._arena import BudgetError
+from tdmer.memory._epochs import EpochReader
 from tdmer.memory._herding import herd
 from tdmer.memory._load import load
 from tdmer.memory._quota import plan_quota, saves_bytes

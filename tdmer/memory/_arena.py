@@ -14,7 +14,15 @@ from tdmer.codecs import OFFSET_BYTES, Codec, Packed, gather_spans
 from tdmer.memory._content import ClassContent
 from tdmer.memory._extras import NO_EXTRAS, Schema
 from tdmer.memory._quota import Quota
-from tdmer.ops import Decoder, ImageShape, Store, code_spans, is_native_shape
+from tdmer.ops import (
+    Decoder,
+    ImageShape,
+    Store,
+    code_spans,
+    is_better_on_host,
+    is_native_shape,
+    upload,
+)
 
 # Columns of the class table. Files store all but the last as they are.
 COLUMNS = ("label", "raw", "coded", "seen", "tested", "passed", "unordered")
@@ -82,13 +90,19 @@ class Arena:
         return self._code_count > 0
 
     @property
+    def has_other_codes(self) -> bool:
+        """Whether it holds codes that their codec must decode, instead of the batch op."""
+        is_slow = bool(self._decoder.inverse_step) and is_better_on_host(self.buffer.device)
+        return self.has_codes and (is_slow or not any(self._decoder))
+
+    @property
     def coded_bytes(self) -> np.ndarray:
         """The bytes of each class's codes, including their offsets and extras."""
         return self.lengths[:, ENDS:].sum(1)
 
     def store(self, image_shape: ImageShape) -> Store:
         """What the batch op reads."""
-        decoder = self._decoder if self.has_codes else Decoder()
+        decoder = self._decoder if self.has_codes and not self.has_other_codes else Decoder()
         return Store(self.buffer, self._find().classes, self.count, image_shape, decoder)
 
     def read(self, row: int, image_shape: ImageShape) -> ClassContent:
@@ -115,7 +129,8 @@ class Arena:
             column[places] for column in (numbers, ends_offset, coded_offset)
         )
         if (size := self.codec._code_bytes(image_shape)) is not None:
-            codes = Packed(self.buffer.unfold(0, size, 1)[coded_offset + numbers * size])
+            offsets = upload(coded_offset + numbers * size, self.buffer.device)
+            codes = Packed(self.buffer.unfold(0, size, 1)[offsets])
         else:
             starts, stops = code_spans(self.buffer, ends_offset, numbers)
             codes = gather_spans(self.buffer, coded_offset + starts, coded_offset + stops)
@@ -141,6 +156,14 @@ class Arena:
         other.buffer = _allocate(self.nbytes, torch.device("cpu"))
         moves = np.stack([self.starts, other.starts, self.lengths], axis=2).reshape(-1, 3)
         _copy_segments(self.buffer, other.buffer, moves)
+        return other
+
+    def for_host(self) -> "Arena":
+        """An arena whose `find_codes` takes positions on the CPU, and never waits for a GPU."""
+        if not self.codec._decodes_on_device:
+            return self.snapshot()
+        other = copy.copy(self)
+        other._lookup = _make_lookup(self.table, self.starts, torch.device("cpu"))
         return other
 
     def for_pickle(self) -> tuple["Arena", Tensor]:

@@ -75,12 +75,19 @@ class Frozen(nn.Module):
 
 @contextmanager
 def frozen_parts_folded(
-    owner: nn.Module, forward: Callable[[nn.Module, Tensor], Any]
+    owner: nn.Module, forward: Callable[[nn.Module, Tensor], Any], dtype: torch.dtype | None = None
 ) -> Iterator[None]:
-    """Meanwhile each Frozen in `owner` gives `forward` of a copy with its BatchNorms folded."""
+    """Meanwhile each Frozen in `owner` gives `forward` of a copy with its BatchNorms folded.
+
+    For a `forward` under autocast, `dtype` is given to the layers that autocast would cast.
+    """
     parts = [module for module in owner.modules() if isinstance(module, Frozen)]
     for part in parts:
-        part._stand_in = partial(forward, fold_batch_norms(part.module))
+        folded = fold_batch_norms(part.module)
+        for layer in folded.modules():
+            if dtype is not None and type(layer) in (nn.Conv2d, nn.Linear, GrowingLinear):
+                layer.to(dtype)
+        part._stand_in = partial(forward, folded)
     try:
         yield
     finally:

@@ -48,6 +48,13 @@ def backend_name(device: torch.device | str) -> str:
     return backend_on(torch.device(device)).name
 
 
+def is_better_on_host(device: torch.device) -> bool:
+    """Whether this is a GPU without its kernels, whose twin the CPU's kernels would outrun."""
+    if device.type != "cuda":
+        return False
+    return backend_on(device) is TWIN and backend_on(torch.device("cpu")) is not TWIN
+
+
 @contextlib.contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
     """Send every op to `backend`, which must be able to read the tensors' device."""

@@ -32,7 +32,7 @@ class Training:
     equal_updates: bool
     sync_bn: bool
     compile: bool
-    cuda_graphs: bool
+    cuda_graphs: bool | None  # None tries them, where they are possible
 
 
 @dataclass(frozen=True)

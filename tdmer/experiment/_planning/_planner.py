@@ -129,7 +129,7 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         tasks=tasks,
         network=network,
         recipe=settings.part(Recipe),
-        training=settings.part(Training),
+        training=_training(settings),
         compression=compression,
         budget=budget,
         extras=extras,
@@ -246,3 +246,10 @@ def _check_budget(budget: Budget, classes: int, exemplar_bytes: float, settings:
             f"the memory leaves each of {classes} classes {class_bytes:,} bytes, "
             f"too few for one {settings.codec} exemplar; {remedy}"
         )
+
+
+def _training(settings: Settings) -> Training:
+    """A user's learner gets graphs only on request: replays would skip its Python code."""
+    training = settings.part(Training)
+    is_built_in = LEARNERS[settings.learner].__module__.startswith("tdmer.")
+    return training if is_built_in else replace(training, cuda_graphs=bool(training.cuda_graphs))

@@ -418,8 +418,11 @@ class Schema:
     compile: bool = setting(
         False, "Run", "Pass each stage's step through torch.compile", Role.UNRECORDED
     )
-    cuda_graphs: bool = setting(
-        False, "Run", "Replay each step from a CUDA graph; not yet tried on a GPU", Role.UNRECORDED
+    cuda_graphs: bool | None = setting(
+        None,
+        "Run",
+        "Replay each step from a CUDA graph; by default, if a trial step agrees",
+        Role.UNRECORDED,
     )
     out: str | None = setting(
         None,

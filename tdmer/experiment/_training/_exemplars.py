@@ -14,7 +14,7 @@ from tdmer.experiment._training._mrdc import choose_by_volume
 from tdmer.learners import Learner, Task
 from tdmer.memory import BoxFinder, ReplayMemory, herd
 from tdmer.models import activation_boxes
-from tdmer.ops import Augment, prepare
+from tdmer.ops import Augment, prepare, upload
 
 
 def add_exemplars(
@@ -46,10 +46,11 @@ def add_exemplars(
 
 def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:
     def find(images: Tensor, labels: Tensor) -> Tensor:
-        size = batch_size_for(images.shape)
-        batches = zip(images.split(size), labels.split(size), strict=True)
-        boxes = [activation_boxes(network, prepare(x, augment=transform), y) for x, y in batches]
-        return torch.cat(boxes)
+        """The images may be on the CPU while the network is on a GPU."""
+        size, device = batch_size_for(images.shape), next(network.parameters()).device
+        inputs = (upload(prepare(x, augment=transform), device) for x in images.split(size))
+        batches = zip(inputs, upload(labels, device).split(size), strict=True)
+        return torch.cat([activation_boxes(network, x, y) for x, y in batches]).to(images.device)
 
     return find if codec._wants_boxes else None
 

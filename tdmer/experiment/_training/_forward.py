@@ -1,15 +1,17 @@
 """How a network's forward pass is computed: its precision, and the CPU's faster kernels."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tdmer.experiment._training._fused_resnet import fused_resnets
+from tdmer.models import frozen_parts_folded
 from tdmer.ops import convolve, suits_winograd
 
 
@@ -26,6 +28,12 @@ def forward_in(
     with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
         outputs = network(images)
     return tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, outputs)
+
+
+def frozen_parts_in(precision: str, learner: nn.Module) -> AbstractContextManager[None]:
+    """Meanwhile its frozen networks run in this precision, on weights that are cast just once."""
+    dtype = torch.bfloat16 if precision == "bf16" else None
+    return frozen_parts_folded(learner, partial(forward_in, precision), dtype)
 
 
 class _WinogradConvolutions(TorchFunctionMode):

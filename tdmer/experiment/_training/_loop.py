@@ -61,8 +61,11 @@ class StageTrainer:
         # Not a method: a cycle would keep this stage's graphs alive into the next one's capture.
         self._update = partial(_update, shared, self.optimizer)
         self._graphed = None
-        if training.cuda_graphs:
-            self._graphed = GraphedUpdates(self._update, self.optimizer, device)
+        on_trial = training.cuda_graphs is None and device.type == "cuda" and processes.size == 1
+        if training.cuda_graphs or on_trial:
+            self._graphed = GraphedUpdates(
+                self._update, self.optimizer, stage.network, device, on_trial
+            )
 
     def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
         """Train on `length` images of the pool, and return the number of updates."""

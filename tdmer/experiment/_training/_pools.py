@@ -5,7 +5,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tdmer.data import Adaptation, Pool, ResidentImages, Split, TaskImages, must_stream, open_images
+from tdmer.data import (
+    Adaptation,
+    Pool,
+    ResidentImages,
+    Split,
+    TaskImages,
+    Workers,
+    must_stream,
+    open_images,
+)
 from tdmer.experiment._planning import Plan, held_out_count
 from tdmer.experiment._seeds import derive_seed
 from tdmer.experiment._training._exemplars import box_finder
@@ -14,15 +23,15 @@ from tdmer.memory import ReplayMemory
 from tdmer.ops import KIND_RAW
 
 
-def open_labels(plan: Plan, split: Split, labels: range, resident_labels: range) -> TaskImages:
+def open_labels(
+    plan: Plan, split: Split, labels: range, resident_labels: range, workers: Workers
+) -> TaskImages:
     """The images of `labels`. They are streamed unless those of `resident_labels` fit at once."""
     order = plan.class_order
     count = int(torch.isin(split.classes, torch.tensor(order)[list(resident_labels)]).sum())
     stream = plan.request.stream or must_stream(plan.dataset, count, plan.device)
     classes = order[labels.start : labels.stop]
-    return open_images(
-        split, classes, labels.start, plan.device, stream=stream, workers=plan.workers
-    )
+    return open_images(split, classes, labels.start, plan.device, stream=stream, workers=workers)
 
 
 def make_pool(

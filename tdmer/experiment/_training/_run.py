@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 
 from tdmer.codecs import Record
-from tdmer.data import Pool, Shard, TaskImages
+from tdmer.data import Pool, Shard, TaskImages, Workers
 from tdmer.experiment._planning import Plan, as_learner_sees, grow, load_weights
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import derive_seed, seeded
@@ -24,7 +24,7 @@ from tdmer.experiment._store import (
 from tdmer.experiment._training._evaluation import evaluate, normalised
 from tdmer.experiment._training._exemplars import add_exemplars
 from tdmer.experiment._training._first_tasks import FirstTasks, first_task_key
-from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels
@@ -32,7 +32,6 @@ from tdmer.experiment._training._summary import collect_results
 from tdmer.experiment._training._work import Effort, metered
 from tdmer.learners import Stage, Task
 from tdmer.memory import ReplayMemory
-from tdmer.models import frozen_parts_folded
 
 _PASSES_A_STEP = 3  # a training step costs about as much as three forward passes
 
@@ -57,6 +56,7 @@ class Run:
         self.memory = plan.new_memory()
         self.finished: list[TaskResult] = []
         self._save, self._first_tasks = save, first_tasks
+        self._workers = Workers(plan.workers, pins=plan.device.type == "cuda")
         self._tests: list[TaskImages] = []
         self._resume_at: tuple[Position, Record] | None = None  # with the optimiser's state
         self._effort = Effort()  # of the current task
@@ -77,8 +77,9 @@ class Run:
 
     def complete(self) -> Results:
         """Learn all remaining tasks."""
-        while len(self.finished) < len(self.plan.tasks):
-            self.learn_next_task()
+        with closing(self._workers):
+            while len(self.finished) < len(self.plan.tasks):
+                self.learn_next_task()
         codec = self.plan.compression.codec if self.memory is None else self.memory.codec
         return collect_results(self.plan, codec, self.processes.size, self.finished)
 
@@ -115,7 +116,7 @@ class Run:
         labels = (
             range(task.seen_classes) if learner.keeps_all_data or task.revisited else task.labels
         )
-        new = open_labels(plan, plan.dataset.train, labels, labels)
+        new = open_labels(plan, plan.dataset.train, labels, labels, self._workers)
         if not is_resumed and task.new_classes:
             self._call_hook(learner.prepare, task, new)
         pools = TaskPools(plan, task, learner, new, self.memory)
@@ -174,7 +175,7 @@ class Run:
         return [stage for stage in stages if pool in (None, stage.pool)]
 
     def _train(self, task: Task, stages: list[Stage], pool: Pool) -> None:
-        with frozen_parts_folded(self.learner, partial(forward_in, self.plan.training.precision)):
+        with frozen_parts_in(self.plan.training.precision, self.learner):
             for stage in stages:
                 self._train_stage(task, stage, pool)
 
@@ -209,7 +210,8 @@ class Run:
         plan, memory = self.plan, self.memory
         seen, all_labels = plan.tasks[: task.index + 1], range(len(plan.class_order))
         for untested in seen[len(self._tests) :]:
-            self._tests.append(open_labels(plan, plan.dataset.test, untested.labels, all_labels))
+            test = open_labels(plan, plan.dataset.test, untested.labels, all_labels, self._workers)
+            self._tests.append(test)
         transform, raw_only = plan.dataset.test_transform, plan.request.nme_raw_only
         with self._counting():
             tests, processes = self._tests, self.processes

@@ -13,11 +13,10 @@ from tdmer.experiment._planning import Plan, grow
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import seeded
 from tdmer.experiment._training._evaluation import infer
-from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._pools import make_pool
 from tdmer.learners import Learner, Stage, Task
-from tdmer.models import frozen_parts_folded
 from tdmer.ops import Batch
 
 _FEWEST_IMAGES = 2
@@ -60,7 +59,7 @@ def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float]:
     training = replace(plan.training, compile=False, cuda_graphs=False)
     stages = plan.stages(learner, task)
     seconds = 0.0
-    with frozen_parts_folded(learner, partial(forward_in, training.precision)):
+    with frozen_parts_in(training.precision, learner):
         for stage in stages:
             learner.eval()
             trainer = StageTrainer(task, stage, training, plan.device, ProcessGroup())

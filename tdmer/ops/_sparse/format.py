@@ -64,13 +64,30 @@ def stream_capacity(shape: ImageShape) -> int:
 
 def join_streams(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """A code is the lengths of all its streams but the last, and then the streams."""
-    shifts = 8 * torch.arange(LENGTH_BYTES, device=slots.device)
-    headers = (lengths[:, :-1, None] >> shifts).byte().flatten(1)
+    headers = _headers(lengths)
     width = int(lengths.max()) if len(lengths) else 0
     is_used = torch.arange(width, device=slots.device) < lengths[..., None]
     padded = torch.cat([headers, slots[..., :width].flatten(1)], dim=1)
     is_kept = torch.cat([torch.ones_like(headers, dtype=torch.bool), is_used.flatten(1)], dim=1)
     return padded[is_kept], lengths.sum(1) + headers.shape[1]
+
+
+def join_in_rows(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """`join_streams` without a wait: each code starts a row that is wide enough for any."""
+    headers = _headers(lengths)
+    rows = torch.cat([headers, slots.flatten(1)], dim=1)
+    ends, places = (
+        headers.shape[1] + lengths.cumsum(1),
+        torch.arange(slots.shape[2], device=slots.device),
+    )
+    for stream in range(1, slots.shape[1]):  # each covers the unused end of the slot before it
+        rows.scatter_(1, ends[:, stream - 1, None] + places, slots[:, stream])
+    return rows, ends[:, -1]
+
+
+def _headers(lengths: Tensor) -> Tensor:
+    shifts = 8 * torch.arange(LENGTH_BYTES, device=lengths.device)
+    return (lengths[:, :-1, None] >> shifts).byte().flatten(1)
 
 
 def like_streams(shape: ImageShape) -> list[tuple[list[int], list[tuple[slice, slice]]]]:
