@@ -10,7 +10,17 @@ from pathlib import Path
 
 import torch
 
-from bench import batches, ceilings, decoding, encoding, herding, locking, scaling, training
+from bench import (
+    batches,
+    ceilings,
+    decoding,
+    encoding,
+    herding,
+    locking,
+    policies,
+    scaling,
+    training,
+)
 from bench.rig import Rig
 from bench.table import Row, render
 from tdmer.ops._backends import backend_name
@@ -22,6 +32,7 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "decode": decoding.rows,
     "jpeg": decoding.jpeg_rows,
     "batch": batches.rows,
+    "policy": policies.rows,
     "lock": locking.rows,
     "training": training.rows,
     "tensorly": encoding.tensorly_rows,

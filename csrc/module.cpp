@@ -23,6 +23,7 @@ using ImageFields = std::array<int64_t, 6>;
 using MapFields = std::array<int64_t, 4>;
 using UnitFields = std::array<Address, 8>;
 using RecipeFields = std::array<int64_t, 3>;
+using RgbFields = std::array<float, kPolicyChannels>;
 
 template <class T>
 T* at(Address address) {
@@ -113,6 +114,18 @@ void sparse_decode(const KernelTable& kernels, LaunchFields launch, ShapeFields 
                         launch_of(launch));
 }
 
+void policy(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, ImageFields images,
+            Address transforms, int64_t depth, RgbFields scale, RgbFields bias, Address out) {
+  kernels.policy({shape_of(shape),
+                  images_of(images),
+                  at<Transform>(transforms),
+                  depth,
+                  {scale[0], scale[1], scale[2]},
+                  {bias[0], bias[1], bias[2]},
+                  at<float>(out)},
+                 launch_of(launch));
+}
+
 cpu::Convolver make_convolver(const cpu::ConvolutionKernels& kernels, MapFields shape, int threads,
                               Address workspace) {
   return {kernels, maps_of(shape), threads, at<void>(workspace)};
@@ -171,7 +184,8 @@ PYBIND11_MODULE(_native, module) {
       .def("reconstruct", reconstruct, without_gil)
       .def("batch", batch, without_gil)
       .def("sparse_encode", sparse_encode, without_gil)
-      .def("sparse_decode", sparse_decode, without_gil);
+      .def("sparse_decode", sparse_decode, without_gil)
+      .def("policy", policy, without_gil);
   py::class_<cpu::ConvolutionKernels>(module, "ConvolutionKernels")
       .def("workspace_bytes", cpu::Convolver::workspace_bytes);
   py::class_<cpu::Convolver>(module, "Convolver")

@@ -149,6 +149,41 @@ struct BatchParams {
   Kind* kinds;      // [count]
 };
 
+constexpr int kPolicyChannels = 3;
+constexpr int32_t kTransformUnit = 1 << 16;
+
+// With the meanings of a transform's arguments.
+enum class TransformKind : int32_t {
+  kNone,
+  kShear,       // a, b: the source's step right for each row, and down for each column, in units
+  kRotate,      // a, b: the cosine and sine of the anticlockwise angle, in units
+  kTranslate,   // a, b: pixels right and down
+  kBrightness,  // a: for this and the next three, a factor in 4,096ths, from 0 to under 8
+  kColor,
+  kContrast,
+  kSharpness,
+  kPosterize,  // a: the bits to keep, as a mask
+  kSolarize,   // a: the lowest level to invert
+  kAutoContrast,
+  kEqualize,
+  kCutout  // a, b, c: the left, top and side of a black square
+};
+
+// No field is trusted. An unknown kind does nothing, and arguments are clamped to one unit.
+struct Transform {
+  TransformKind kind;
+  int32_t a, b, c;
+};
+
+struct PolicyParams {
+  Shape shape;  // of kPolicyChannels channels
+  Images images;
+  const Transform* transforms;  // [count][depth], applied in order
+  int64_t depth;
+  float scale[kPolicyChannels], bias[kPolicyChannels];  // outputs are pixel * scale + bias
+  float* out;                                           // [count][H][W][C]
+};
+
 struct Launch {
   int threads;      // CPU kernels
   void* stream;     // CUDA kernels; the caller has made its device current
@@ -162,7 +197,8 @@ enum class Op : int32_t {
   kReconstruct,
   kBatch,
   kSparseEncode,
-  kSparseDecode
+  kSparseDecode,
+  kPolicy
 };
 
 // Counts are at least 1. Kernels never allocate or synchronise; they throw std::runtime_error if
@@ -177,6 +213,7 @@ struct KernelTable {
   void (*batch)(const BatchParams&, const Launch&);
   void (*sparse_encode)(const SparseEncodeParams&, const Launch&);
   void (*sparse_decode)(const SparseDecodeParams&, const Launch&);
+  void (*policy)(const PolicyParams&, const Launch&);
 };
 
 namespace cuda {

@@ -6,10 +6,12 @@ import torch
 
 import tdmer
 from tdmer.ops._backends import backend_name
+from tests.policy_cases import random_case, transformed
 
 CASES = [((3, 32, 32), 12), ((3, 64, 64), 24), ((3, 224, 224), 80), ((2, 75, 41), 7)]
 # The last one's canvas is too large for shared memory.
 SPARSE_SHAPES = [(3, 32, 32), (3, 224, 224), (2, 75, 41), (4, 260, 250)]
+POLICY_SIZES = [(32, 32), (90, 101)]  # in shared memory, and in the workspace
 
 
 def launch_all(device):
@@ -24,6 +26,8 @@ def launch_all(device):
         memory = launch_batches(images, tdmer.SparseTucker())
         if shape[1] == 32 and images.is_cuda:
             memory.sample(2000)  # enough for images to share blocks
+    for size in POLICY_SIZES:
+        transformed(*random_case(size, count=13, depth=2), device)
 
 
 def launch_batches(images, codec):

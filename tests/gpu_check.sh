@@ -42,7 +42,7 @@ for tool in memcheck racecheck synccheck; do
 done
 # Scaling is left to `make bench`. Without TorchCodec, nvJPEG's rows say that it is missing.
 step benchmarks 160 "$python" -m bench --device cuda --json build/bench-gpu.json \
-  ceilings encode decode batch jpeg tensorly
+  ceilings encode decode batch policy jpeg tensorly
 step training 120 "$python" -m bench --device cuda --json build/bench-gpu-training.json training
 step demo 40 "$python" -m tdmer demo --device cuda --out build/gpu-demo
 

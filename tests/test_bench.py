@@ -72,6 +72,13 @@ def test_the_lock_is_held_against_a_batch_without_it(tmp_path, monkeypatch):
     assert [(x["result"], x["at_most"]) for x in table["rows"]] == [(pytest.approx(2), 3)] * 2
 
 
+def test_each_policy_is_held_against_a_batch_without_one(tmp_path):
+    status, table = run(tmp_path, "policy")
+    goals = [(x["contender"]["name"], x["against"]["name"], x["at_most"]) for x in table["rows"]]
+    assert status == 0
+    assert goals == [(name, "no policy", 2) for name in ("RandAugment", "AutoAugment", "Cutout")]
+
+
 def test_herding_is_timed(tmp_path):
     status, table = run(tmp_path, "herding")
     assert (status, [row["work"] for row in table["rows"]]) == (0, ["Herding 500 of 500 images"])

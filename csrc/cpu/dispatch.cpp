@@ -89,6 +89,11 @@ struct Threaded {
         prefer_huge_pages(params.images, params.count * image_bytes(params.shape));
         run(Op::kSparseDecode, kIsa.sparse_decode, params, params.count, launch);
       },
+      [](const PolicyParams& params, const Launch& launch) {
+        const int64_t count = params.images.count;
+        prefer_huge_pages(params.out, count * image_bytes(params.shape) * sizeof(float));
+        run(Op::kPolicy, kIsa.policy, params, count, launch);
+      },
   };
 };
 

@@ -18,6 +18,8 @@ int64_t scratch_bytes(Op op, const Shape& shape) {
       return sparse_encode_scratch_bytes(shape);
     case Op::kSparseDecode:
       return sparse_decode_scratch_bytes(shape);
+    case Op::kPolicy:
+      return policy_scratch_bytes(shape);
     default:
       return 0;
   }
@@ -25,7 +27,8 @@ int64_t scratch_bytes(Op op, const Shape& shape) {
 
 }  // namespace
 
-const ImageKernels kImageKernels = {scratch_bytes, cp_als, encode,        quantize,
-                                    reconstruct,   batch,  sparse_encode, sparse_decode};
+const ImageKernels kImageKernels = {scratch_bytes, cp_als,        encode,
+                                    quantize,      reconstruct,   batch,
+                                    sparse_encode, sparse_decode, policy};
 
 }  // namespace tdmer::cpu::TDMER_ISA

@@ -15,6 +15,7 @@ struct ImageKernels {
   void (*batch)(const BatchParams&, int64_t image, void* scratch);
   void (*sparse_encode)(const SparseEncodeParams&, int64_t image, void* scratch);
   void (*sparse_decode)(const SparseDecodeParams&, int64_t image, void* scratch);
+  void (*policy)(const PolicyParams&, int64_t image, void* scratch);
 };
 
 namespace baseline {

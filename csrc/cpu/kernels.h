@@ -63,4 +63,8 @@ void sparse_decode(const SparseDecodeParams& params, int64_t image, void* scratc
 int64_t batch_scratch_bytes(const Shape& shape);
 void batch(const BatchParams& params, int64_t image, void* scratch);
 
+// policy.cpp
+int64_t policy_scratch_bytes(const Shape& shape);
+void policy(const PolicyParams& params, int64_t image, void* scratch);
+
 }  // namespace tdmer::cpu::TDMER_ISA

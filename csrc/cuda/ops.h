@@ -23,4 +23,7 @@ void sparse_decode(const SparseDecodeParams& params, const Launch& launch);
 int64_t sparse_batch_workspace_bytes(const Shape& shape, int64_t count);
 void sparse_batch(const BatchParams& params, const Launch& launch);
 
+int64_t policy_workspace_bytes(const Shape& shape, int64_t count);
+void policy(const PolicyParams& params, const Launch& launch);
+
 }  // namespace tdmer::cuda

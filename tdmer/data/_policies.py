@@ -1,74 +1,126 @@
-"""Augmentation policies, applied to the batch op's uint8 output one image at a time."""
+"""Augmentation policies: which transforms each image gets. The policy op applies them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
+from statistics import NormalDist
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from tdmer.data._dataset import SMALL_SIDE
+from tdmer.ops import Augment, Transform, TransformKind, apply_policy, named_transform
 
-Transform = Callable[[Image.Image], Image.Image]  # draws from torch's global CPU generator
+Size = tuple[int, int]
+Draw = Callable[[int, torch.Generator], Tensor]  # int32 (images, transforms of each, 4)
+Option = tuple[float, Sequence[Transform]]  # with its probability
 
-_GREY = (128, 128, 128)  # fills the corners that a rotation or a shear uncovers
+_RANDAUGMENT_OPERATIONS = (
+    *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Brightness"),
+    *("Color", "Contrast", "Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize"),
+)
 
 
-def _autoaugment(side: int) -> Transform:
+class Policy:
+    """One of `POLICIES`, between the random steps of an augmentation and its normalisation."""
+
+    def __init__(self, name: str, size: Size, augment: Augment) -> None:
+        self.before = replace(augment, mean=None, std=None)  # makes the images for `apply`
+        self._augment = augment
+        self._draws = [make(size) for make in POLICIES[name]]
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """The transforms of `count` images, on the CPU."""
+        return torch.cat([draw(count, generator) for draw in self._draws], dim=1)
+
+    def apply(self, images: Tensor, transforms: Tensor) -> Tensor:
+        """Normalised float32 images from uint8 ones, on the device that holds both arguments."""
+        return apply_policy(images, transforms, self._augment)
+
+
+@cache
+def _autoaugment(size: Size) -> Draw:
     """The policy that was learnt on CIFAR-10 for small images, and ImageNet's for others."""
-    from torchvision import transforms  # slow to import
+    from torchvision.transforms import AutoAugment, AutoAugmentPolicy  # slow to import
 
-    policies = transforms.AutoAugmentPolicy
-    policy = policies.CIFAR10 if side <= SMALL_SIDE else policies.IMAGENET
-    return transforms.AutoAugment(policy, transforms.InterpolationMode.BILINEAR, _GREY)
+    def outcomes(name: str, chance: float, level: int | None) -> list[tuple[float, Transform]]:
+        signed = _both_signs(name, level or 0, 9, size)
+        return [(1 - chance, Transform()), *((chance / 2, transform) for transform in signed)]
 
-
-def _randaugment(side: int) -> Transform:
-    """DyTox's setting: two operations, each with probability ½, of magnitude 9 ± 0.5 out of 10."""
-    from torchvision import transforms  # slow to import
-
-    bilinear = transforms.InterpolationMode.BILINEAR
-    operations = [transforms.RandAugment(1, level, 11, bilinear, _GREY) for level in range(11)]
-
-    def transform(image: Image.Image) -> Image.Image:
-        for _ in range(2):
-            if torch.rand(()) < 0.5:
-                level = round(9 + 0.5 * torch.randn(()).item())
-                image = operations[min(max(level, 0), 10)](image)
-        return image
-
-    return transform
+    learnt_on = AutoAugmentPolicy.CIFAR10 if min(size) <= SMALL_SIDE else AutoAugmentPolicy.IMAGENET
+    pairs = AutoAugment(learnt_on).policies
+    return _choice(
+        [
+            (first_chance * second_chance / len(pairs), [first, second])
+            for pair in pairs
+            for (first_chance, first), (second_chance, second) in product(
+                *(outcomes(*operation) for operation in pair)
+            )
+        ]
+    )
 
 
-def _cutout(side: int) -> Transform:
+@cache
+def _randaugment(size: Size) -> Draw:
+    """One operation with probability ½, of magnitude 9 ± 0.5 out of 10. DyTox draws two."""
+    below = [0, *(NormalDist(9, 0.5).cdf(level + 0.5) for level in range(10)), 1]
+    options: list[Option] = [
+        ((below[level + 1] - below[level]) / (4 * len(_RANDAUGMENT_OPERATIONS)), [transform])
+        for name, level in product(_RANDAUGMENT_OPERATIONS, range(11))
+        for transform in _both_signs(name, level, 10, size)
+    ]
+    return _choice([(0.5, [Transform()]), *options])
+
+
+def _cutout(size: Size) -> Draw:
     """A black square of half the side, centred on any pixel, so that an edge may cut it."""
-    reach = max(1, side // 4)
+    reach = max(1, min(size) // 4)
+    square = torch.tensor(Transform(TransformKind.CUTOUT, c=2 * reach), device="cpu").int()
 
-    def transform(image: Image.Image) -> Image.Image:
-        x, y = (int(torch.randint(extent, ())) for extent in image.size)
-        image.paste((0, 0, 0), (x - reach, y - reach, x + reach, y + reach))
-        return image
+    def draw(count: int, generator: torch.Generator) -> Tensor:
+        squares = square.repeat(count, 1, 1)
+        for column, extent in ((1, size[1]), (2, size[0])):
+            squares[..., column].random_(-reach, extent - reach, generator=generator)
+        return squares
 
-    return transform
+    return draw
 
 
-POLICIES: dict[str, Sequence[Callable[[int], Transform]]] = {
+POLICIES: dict[str, Sequence[Callable[[Size], Draw]]] = {
     "none": (),
     "autoaugment": (_autoaugment,),
-    "randaugment": (_randaugment,),
+    "randaugment": (_randaugment, _randaugment),
     "cutout": (_cutout,),
     "autoaugment+cutout": (_autoaugment, _cutout),
 }
 
 
-def apply_policy(transforms: Sequence[Transform], images: Tensor, seeds: Tensor) -> Tensor:
-    """Transform uint8 RGB `images` on the CPU. Each result depends on its own seed alone."""
-    pixels = images.permute(0, 2, 3, 1).cpu().numpy().copy()
-    with torch.random.fork_rng(devices=[]):
-        for row, seed in enumerate(seeds.tolist()):
-            torch.default_generator.manual_seed(seed)
-            image = Image.fromarray(pixels[row])
-            for transform in transforms:
-                image = transform(image)
-            pixels[row] = np.asarray(image)
-    return torch.from_numpy(pixels).to(images.device).permute(0, 3, 1, 2)
+def _both_signs(name: str, level: int, top_level: int, size: Size) -> list[Transform]:
+    """An operation at a level of torchvision's scale. One without a direction is listed twice."""
+    if name == "Posterize":
+        return [named_transform(name, 8 - round(4 * level / top_level))] * 2
+    if name == "Solarize":
+        return [named_transform(name, 255 * (top_level - level) / top_level)] * 2
+    largest = {
+        **dict.fromkeys(("ShearX", "ShearY"), 0.3),
+        **dict.fromkeys(("Brightness", "Color", "Contrast", "Sharpness"), 0.9),
+        "TranslateX": 150 / 331 * size[1],
+        "TranslateY": 150 / 331 * size[0],
+        "Rotate": 30,
+    }
+    return [named_transform(name, x * largest.get(name, 0) * level / top_level) for x in (-1, 1)]
+
+
+def _choice(options: Sequence[Option]) -> Draw:
+    chances, transforms = zip(*options, strict=True)
+    return partial(
+        _choose,
+        torch.tensor(chances, dtype=torch.float64, device="cpu"),
+        torch.tensor(transforms, dtype=torch.int32, device="cpu"),
+    )
+
+
+def _choose(chances: Tensor, options: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    chosen = torch.multinomial(chances, count, replacement=True, generator=generator)
+    return options.index_select(0, chosen)

@@ -2,7 +2,6 @@
 
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,9 +11,9 @@ from torch import Tensor
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
-from tdmer.data._policies import POLICIES, apply_policy
+from tdmer.data._policies import POLICIES, Policy
 from tdmer.memory import ReplayMemory
-from tdmer.ops import Augment, Batch, prepare
+from tdmer.ops import Augment, Batch
 
 
 class Pool:
@@ -52,7 +51,7 @@ class Pool:
             stored = memory.get_extras(positions[: len(memory)])
             self._extras = {name: torch.cat([stored[name], row]) for name, row in extras.items()}
         self._feed = open_feed(new, memory, augment, adaptation)
-        self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
+        self._policy = Policy(policy, self._feed.size, augment) if POLICIES[policy] else None
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -79,12 +78,13 @@ class Pool:
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
         order = self._positions[order[:drawn], None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
-        policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)
+        transforms = self._policy.draw(length, generator) if self._policy else torch.empty(0)
+        transforms = transforms.to(self._memory.device)
         parts = (shard.of(i, min(i + batch_size, length)) for i in range(0, length, batch_size))
         slices = [slice(part.start, part.stop) for part in parts]
         steps = self._feed.steps(Epoch(order, draws, slices), generator)
         for step, places in zip(steps, slices, strict=True):
-            yield self._with_extras(self._batch(step, policy_seeds[places]), step.positions)
+            yield self._with_extras(self._batch(step, transforms[places]), step.positions)
 
     def _with_extras(self, batch: Batch, positions: Tensor) -> Batch:
         if not self._extras:
@@ -92,16 +92,13 @@ class Pool:
         rows = positions.clamp(max=len(self._memory))
         return _batch_type(*self._extras)(*batch, *(x[rows] for x in self._extras.values()))
 
-    def _batch(self, step: Step, policy_seeds: Tensor) -> Batch:
+    def _batch(self, step: Step, transforms: Tensor) -> Batch:
         index, new, draws = step
-        augment = self._augment
-        if not self._transforms:
+        augment, policy = self._augment, self._policy
+        if policy is None:
             return Batch(*self._memory.batch(index, new, augment, torch.float32, draws, False))
-        unnormalised = replace(augment, mean=None, std=None)
-        pixels, labels, kinds = self._memory.batch(index, new, unnormalised, None, draws, False)
-        pixels = apply_policy(self._transforms, pixels, policy_seeds)
-        normalise = Augment(mean=augment.mean, std=augment.std)
-        return Batch(prepare(pixels, augment=normalise), labels, kinds)
+        pixels, labels, kinds = self._memory.batch(index, new, policy.before, None, draws, False)
+        return Batch(policy.apply(pixels, transforms), labels, kinds)
 
 
 @cache

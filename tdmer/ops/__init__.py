@@ -5,7 +5,7 @@ Only the names in `__all__` are public. The others are for the other packages of
 
 from tdmer.ops._augment import Augment, Draws, draw_resized_boxes
 from tdmer.ops._backends import CPU_LEVELS, backend_name, backend_report
-from tdmer.ops._batch import batch, output_type, prepare
+from tdmer.ops._batch import apply_policy, batch, output_type, prepare
 from tdmer.ops._checks import (
     MAX_RANK,
     MAX_SIDE,
@@ -37,5 +37,6 @@ from tdmer.ops._native_backend import is_native_shape
 from tdmer.ops._residual_chain import Unit, infer_chain, train_chain
 from tdmer.ops._sparse.codes import decode_sparse, encode_sparse
 from tdmer.ops._sparse.tables import VERSION
+from tdmer.ops._transforms import Transform, TransformKind, named_transform
 
 __all__ = ["Augment", "CPFactors", "Draws", "QuantizedFactors", "cp_als", "quantize", "reconstruct"]

@@ -10,7 +10,7 @@ from tdmer.ops._augment import Augment, Draws
 from tdmer.ops._checks import as_images, as_integers, check_positions
 from tdmer.ops._layout import CLASS_COLUMNS, Decoder, Store, image_shape
 
-__all__ = ["Store", "batch", "output_type", "prepare"]
+__all__ = ["Store", "apply_policy", "batch", "output_type", "prepare"]
 
 _NO_AUGMENT = Augment()
 
@@ -85,6 +85,11 @@ def prepare(
     store = Store(images.new_empty(0), classes, 0, image_shape(images), Decoder())
     chosen = positions if index is None else index
     return batch(store, chosen, (images, positions), augment, draws, dtype, index is not None)[0]
+
+
+def apply_policy(images: Tensor, transforms: Tensor, augment: Augment) -> Tensor:
+    """Give each uint8 RGB image its row of `transforms`, then normalise it as `augment` says."""
+    return _library.policy(images, transforms, *augment._scale_and_bias(images.shape[1]))
 
 
 def _check_new(new: tuple[Any, Any] | None, store: Store) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ from tdmer.ops._layout import (
 from tdmer.ops._native_backend import OUTPUT_TYPES
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._sparse import format as sparse
+from tdmer.ops._transforms import POLICY_CHANNELS, Transform
 
 _library = torch.library.Library("tdmer", "DEF")
 
@@ -174,6 +175,17 @@ def _run_sparse_decode(
     return out
 
 
+def _check_normalisation(scale: list[float], bias: list[float], channels: int) -> None:
+    if not len(scale) == len(bias) == channels:
+        raise ValueError(f"scale and bias need one value for each of {channels} channels.")
+
+
+def _new_channels_last(like: Tensor, count: int, shape: ImageShape, dtype: torch.dtype) -> Tensor:
+    channels, height, width = shape
+    strides = height * width * channels, 1, width * channels, channels
+    return like.new_empty_strided((count, *shape), strides, dtype=dtype)
+
+
 def _allocate_batch(
     arena: Tensor,
     classes: Tensor,
@@ -208,16 +220,10 @@ def _allocate_batch(
         _check_inverse_step(inverse_step)
     if rank and inverse_step:
         raise ValueError("rank and inverse_step name two codecs. Set one of them to 0.")
-    if not len(scale) == len(bias) == channels:
-        raise ValueError(f"scale and bias need one value for each of {channels} channels.")
+    _check_normalisation(scale, bias, channels)
     if dtype not in OUTPUT_TYPES:
         raise TypeError(f"dtype must be one of {', '.join(map(str, OUTPUT_TYPES))}, not {dtype}.")
-    _, height, width = check_image_shape([channels, *size])
-    images = arena.new_empty_strided(
-        (count, channels, height, width),
-        (height * width * channels, 1, width * channels, channels),
-        dtype=dtype,
-    )
+    images = _new_channels_last(arena, count, check_image_shape([channels, *size]), dtype)
     return Batch(images, index.new_empty(count), index.new_empty(count, dtype=torch.int8))
 
 
@@ -234,6 +240,26 @@ def _run_batch(*arguments: Any) -> Batch:
         )
         channels, height, width = map(max, store.shape, image_shape(out.images))
         select_backend(arena.device, (channels, height, width), rank).batch(inputs, out)
+    return out
+
+
+def _allocate_policy(
+    images: Tensor, transforms: Tensor, scale: list[float], bias: list[float]
+) -> Tensor:
+    _expect("images", images, torch.uint8, [None, POLICY_CHANNELS, None, None], images)
+    count, shape = images.shape[0], check_image_shape(images.shape[1:])
+    _expect("transforms", transforms, torch.int32, [count, None, len(Transform._fields)], images)
+    _check_normalisation(scale, bias, POLICY_CHANNELS)
+    return _new_channels_last(images, count, shape, torch.float32)
+
+
+def _run_policy(
+    images: Tensor, transforms: Tensor, scale: list[float], bias: list[float]
+) -> Tensor:
+    out = _allocate_policy(images, transforms, scale, bias)
+    if images.shape[0]:
+        backend = select_backend(images.device, image_shape(images), 0)
+        backend.policy(images, _dense(transforms), scale, bias, out)
     return out
 
 
@@ -268,6 +294,11 @@ batch = _register(
     " float[] bias, int[] size, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     _run_batch,
     _allocate_batch,
+)
+policy = _register(
+    "policy(Tensor images, Tensor transforms, float[] scale, float[] bias) -> Tensor",
+    _run_policy,
+    _allocate_policy,
 )
 # Random numbers are data, so no gradient flows back to them.
 _library.impl("batch", torch.library.fallthrough_kernel, "Autograd")

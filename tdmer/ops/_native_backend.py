@@ -22,6 +22,7 @@ from tdmer.ops._sparse.tables import native_tables_on
 MAX_CHANNELS, MAX_SIDE, MAX_RANK = 4, 1024, 128
 OUTPUT_TYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
 _CP_ALS, _ENCODE, _QUANTIZE, _RECONSTRUCT, _BATCH, _SPARSE_ENCODE, _SPARSE_DECODE = range(7)
+_POLICY = 7
 
 
 def is_native_shape(shape: ImageShape, rank: int) -> bool:
@@ -119,6 +120,22 @@ class NativeBackend:
             out.images.data_ptr(),
             out.damaged.data_ptr(),
             out.levels.data_ptr() if out.levels.numel() else 0,
+        )
+
+    def policy(
+        self, images: Tensor, transforms: Tensor, scale: list[float], bias: list[float], out: Tensor
+    ) -> None:
+        self._launch(
+            _POLICY,
+            self._kernels.policy,
+            (*image_shape(images), 0),
+            out,
+            _images(images),
+            transforms.data_ptr(),
+            transforms.shape[1],
+            scale,
+            bias,
+            out.data_ptr(),
         )
 
     def _launch(

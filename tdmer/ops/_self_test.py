@@ -19,6 +19,7 @@ from tdmer.ops._layout import (
 )
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._sparse import format as sparse
+from tdmer.ops._transforms import UNIT, TransformKind
 from tdmer.ops._twin_backend import TwinBackend
 
 # Tuned shapes without and with a work space and extra shared memory, and a general one.
@@ -27,6 +28,7 @@ _COUNT, _SWEEPS = 2, 3
 # The twin takes a step for every SparseTucker symbol, so these are small: two strips of few
 # symbols, and two tiles of every diagonal.
 _SPARSE_SHAPE, _NOISE_SHAPE, _INVERSE_STEP = (2, 33, 13), (3, 16, 17), 2990
+_POLICY_SHAPES = ((3, 32, 32), (3, 83, 75))  # in shared memory, and in the work space
 _TOLERANCES = {
     "encode": 0.01,
     "quantize": 0,
@@ -34,6 +36,7 @@ _TOLERANCES = {
     "batch": 1.01,
     "sparse_encode": 0,
     "sparse_decode": 1,
+    "policy": 0,
 }
 
 _Results = dict[str, Tensor]
@@ -70,6 +73,30 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
     smooth = torch.nn.functional.interpolate(coarse, _SPARSE_SHAPE[1:], mode="bilinear")
     yield _run_sparse_ops, (smooth.byte(),)
     yield _run_sparse_ops, (draw(256, (_COUNT, *_NOISE_SHAPE), dtype=torch.uint8),)
+
+    for shape in _POLICY_SHAPES:
+        images = draw(20, 200, (len(TransformKind), *shape), dtype=torch.uint8)
+        yield _run_policy, (images, _every_transform())
+
+
+def _every_transform() -> Tensor:
+    """Two transforms for each image, such that each kind comes first once and second once."""
+    arguments = {
+        TransformKind.SHEAR: (UNIT // 5, -UNIT // 7, 0),
+        TransformKind.ROTATE: (UNIT * 4 // 5, UNIT * 3 // 5, 0),
+        TransformKind.TRANSLATE: (5, -3, 0),
+        TransformKind.SOLARIZE: (100, 0, 0),
+        TransformKind.CUTOUT: (-2, 9, 16),
+    }
+    rows = [(kind, *arguments.get(kind, (7000, 0, 0))) for kind in TransformKind]
+    first = torch.tensor(rows, dtype=torch.int32, device="cpu")
+    return torch.stack([first, first.roll(1, 0)], dim=1)
+
+
+def _run_policy(backend: Backend, images: Tensor, transforms: Tensor) -> _Results:
+    out = torch.zeros_like(images, dtype=torch.float32, memory_format=torch.channels_last)
+    backend.policy(images, transforms, [1.0, 2.0, 3.0], [4.0, 5.0, 6.0], out)
+    return {"policy": out}
 
 
 def _run_cp_ops(backend: Backend, images: Tensor, factors: Tensor) -> _Results:

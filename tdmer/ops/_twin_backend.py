@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tdmer.ops import _twin_batch, _twin_cp
+from tdmer.ops import _twin_batch, _twin_cp, _twin_policy
 from tdmer.ops._layout import (
     Batch,
     BatchInputs,
@@ -92,6 +92,12 @@ class TwinBackend:
             )
             if out.levels.numel():
                 out.levels[piece] = levels
+
+    def policy(
+        self, images: Tensor, transforms: Tensor, scale: list[float], bias: list[float], out: Tensor
+    ) -> None:
+        for piece in pieces(len(images), image_shape(images), 0):
+            _twin_policy.policy(images[piece], transforms[piece], scale, bias, out[piece])
 
 
 def _in_whole_tiles(images: Tensor) -> ImageShape:

@@ -33,6 +33,7 @@ REGISTER_LIMITS = {
     "reconstruct_kernel<3>": 128,
     "batch_kernel<3>": 80,
     "quantize_kernel": 64,
+    "policy_kernel": 64,
 }
 
 _ENTRY = re.compile(

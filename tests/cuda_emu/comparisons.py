@@ -15,6 +15,7 @@ from tdmer.ops._native_backend import NativeBackend
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._twin_backend import TwinBackend
 from tests.cuda_emu import emulator
+from tests.policy_cases import on_twin, random_case
 
 TWIN = TwinBackend()
 
@@ -175,3 +176,16 @@ def assert_same_pixels(actual: Tensor, expected: Tensor) -> None:
     difference = (actual.float() - expected.float()).abs()
     assert difference.max() <= 2
     assert (difference > 0.01).float().mean() < 0.002
+
+
+@functools.cache
+def _policy_case(size: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+    images, transforms = random_case(size, count=13)
+    return images, transforms, on_twin(images, transforms)
+
+
+def compare_policy(size: tuple[int, int]) -> None:
+    images, transforms, expected = _policy_case(size)
+    actual = torch.full_like(expected, -1)
+    emulated().policy(images, transforms, [1.0] * 3, [0.0] * 3, actual)
+    assert torch.equal(actual, expected)

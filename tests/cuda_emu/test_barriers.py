@@ -13,7 +13,8 @@ from tests.cuda_emu.emulator import ORDERS, Emulator, barrier_sites
 # Several warps, several blocks of the Cholesky factor, and more components than are staged at once.
 CASE = Case((3, 40, 36), 33)
 SPARSE_SITES = [site for site in barrier_sites() if site.startswith("sparse_")]
-CP_SITES = [site for site in barrier_sites() if site not in SPARSE_SITES]
+POLICY_SITES = [site for site in barrier_sites() if site.startswith("policy")]
+CP_SITES = [site for site in barrier_sites() if site not in SPARSE_SITES + POLICY_SITES]
 
 
 def compare_all(gpu: Emulator) -> None:
@@ -21,6 +22,12 @@ def compare_all(gpu: Emulator) -> None:
         with gpu.configured(order=order):
             comparisons.compare_batch(CASE, comparisons.padded_crops(CASE.shape))
             comparisons.compare_encode(CASE, max_blocks=1)  # one block fits image after image
+
+
+def compare_policy(gpu: Emulator) -> None:
+    for order in ORDERS:
+        with gpu.configured(order=order, max_blocks=1):
+            comparisons.compare_policy((30, 21))
 
 
 def compare_sparse(gpu: Emulator) -> None:
@@ -32,14 +39,14 @@ def compare_sparse(gpu: Emulator) -> None:
             sparse_comparisons.compare_encode(case)
 
 
-def sparse_comparisons_pass(gpu: Emulator, skipped_barrier: str) -> bool:
+def passes_apart(comparison, gpu: Emulator, skipped_barrier: str) -> bool:
     """In a process of its own, since these kernels index tables with what a barrier protects."""
 
     def compare() -> None:
         faulthandler.disable()
         torch.set_num_threads(1)
         with gpu.configured(skipped_barrier=skipped_barrier):
-            compare_sparse(gpu)
+            comparison(gpu)
 
     process = multiprocessing.get_context("fork").Process(target=compare, daemon=True)
     process.start()
@@ -55,6 +62,8 @@ def test_the_comparisons_pass_through_every_barrier(gpu):
     assert set(gpu.take_record().barriers) == set(CP_SITES)
     compare_sparse(gpu)
     assert set(gpu.take_record().barriers) == set(SPARSE_SITES)
+    compare_policy(gpu)
+    assert set(gpu.take_record().barriers) == set(POLICY_SITES)
 
 
 @pytest.mark.parametrize("site", CP_SITES)
@@ -63,10 +72,16 @@ def test_removing_a_barrier_fails_a_comparison(gpu, site):
         compare_all(gpu)
 
 
-def test_the_sparse_comparisons_pass_in_another_process(gpu):
-    assert sparse_comparisons_pass(gpu, skipped_barrier="")
+@pytest.mark.parametrize("site", POLICY_SITES)
+def test_removing_a_policy_barrier_fails_a_comparison(gpu, site):
+    assert not passes_apart(compare_policy, gpu, site)
+
+
+@pytest.mark.parametrize("comparison", [compare_sparse, compare_policy])
+def test_the_comparisons_pass_in_another_process(gpu, comparison):
+    assert passes_apart(comparison, gpu, skipped_barrier="")
 
 
 @pytest.mark.parametrize("site", SPARSE_SITES)
 def test_removing_a_sparse_barrier_fails_a_comparison(gpu, site):
-    assert not sparse_comparisons_pass(gpu, site)
+    assert not passes_apart(compare_sparse, gpu, site)

@@ -10,7 +10,7 @@ import torch
 import tdmer
 from tdmer import _native
 from tdmer.ops import _backends
-from tdmer.ops._native_backend import NativeBackend
+from tdmer.ops._native_backend import _POLICY, NativeBackend
 from tdmer.ops._self_test import compare_with_twin
 from tests.conftest import find_backend
 from tests.photos import photo_crops, psnr
@@ -69,12 +69,13 @@ def test_the_largest_native_shape_stays_native():
         assert _backends.select_backend(CPU, (4, 1024, 1024), 128) is not _backends.TWIN
 
 
-@pytest.mark.parametrize("op", range(7))
+@pytest.mark.parametrize("op", range(8))
 @pytest.mark.parametrize("name", ["baseline", "emulated"])
 def test_work_space_does_not_grow_with_the_batch(name, op):
     kernels = find_backend(name)._kernels
     cp, sparse = [(3, 32, 32, 12, 0), (4, 1024, 1024, 128, 0)], [(4, 1024, 1024, 0, 2990)]
-    for shape in cp * (op <= 4) + sparse * (op >= 4):  # the batch op takes both
+    shapes = cp * (op <= 4) + sparse * (op >= 4)  # the batch op takes both
+    for shape in [(3, 1024, 1024, 0, 0)] if op == _POLICY else shapes:
         sizes = [kernels.workspace_bytes(op, shape, count, 64) for count in (10**6, 10**9)]
         assert sizes[0] == sizes[1] <= 2**30
 
@@ -84,7 +85,7 @@ def test_the_self_test_passes_sound_kernels(backend):
 
 
 @pytest.mark.parametrize(
-    "op", ["encode", "quantize", "reconstruct", "batch", "sparse_encode", "sparse_decode"]
+    "op", ["encode", "quantize", "reconstruct", "batch", "sparse_encode", "sparse_decode", "policy"]
 )
 def test_the_self_test_names_a_kernel_that_does_nothing(op):
     broken = NativeBackend("broken", _native.cpu_kernels("baseline"))

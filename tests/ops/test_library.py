@@ -6,12 +6,15 @@ import torch
 import tdmer
 from tdmer.ops._sparse import codes as sparse
 from tests.photos import photo_crops
+from tests.policy_cases import random_case
 
 SHAPE, RANK, INVERSE_STEP = (3, 8, 10), 3, 683
 
 
 def sample_arguments(name, device):
     images = photo_crops(4, SHAPE).to(device)
+    if name == "policy":
+        return [images, random_case(SHAPE[1:], count=4)[1].to(device), [1.0] * 3, [0.0] * 3]
     if name == "sparse_encode":
         return [images, INVERSE_STEP]
     if name == "sparse_decode":
@@ -42,7 +45,7 @@ def sparse_batch_arguments(device):
 
 
 @pytest.mark.parametrize(
-    "name", ["cp_als", "encode", "quantize", "reconstruct", "batch", "sparse_decode"]
+    "name", ["cp_als", "encode", "quantize", "reconstruct", "batch", "sparse_decode", "policy"]
 )
 def test_opcheck(backend, name):
     torch.library.opcheck(getattr(torch.ops.tdmer, name), sample_arguments(name, backend.device))
@@ -101,6 +104,14 @@ def test_no_gradient_flows_to_the_random_numbers():
         ("sparse_decode", 2, lambda x: x[:-1], "stops must have the shape"),
         ("sparse_decode", 3, lambda _: (3, 0, 10), "three positive sizes"),
         ("sparse_decode", 4, lambda _: 0, "inverse_step must be"),
+        ("policy", 0, lambda x: x.float(), "images must be torch.uint8"),
+        ("policy", 0, lambda x: x[:, :2], "images must have the shape"),
+        ("policy", 0, lambda x: x[:, :, :0], "three positive sizes"),
+        ("policy", 1, lambda x: x.long(), "transforms must be torch.int32"),
+        ("policy", 1, lambda x: x[:3], "transforms must have the shape"),
+        ("policy", 1, lambda x: x[..., :3], "transforms must have the shape"),
+        ("policy", 1, lambda x: x.to("meta"), "is on meta"),
+        ("policy", 3, lambda x: x[:2], "one value for each"),
     ],
 )
 def test_direct_calls_are_checked(name, place, change, message):

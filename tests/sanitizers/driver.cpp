@@ -77,6 +77,7 @@ class Case {
       batch(OutputType::kUint8);
       batch(OutputType::kFloat32);
     }
+    policy();
   }
 
  private:
@@ -263,6 +264,34 @@ class Case {
     launch(Op::kBatch, &KernelTable::batch, count, params);
     require(!sound || labels == std::vector<int64_t>{7, 7, 8, 8, -1}, "labels follow positions");
     if (sound) compare(Op::kBatch, &KernelTable::batch, count, params, out, 2);
+  }
+
+  // Each kind of transform and an unknown one come first once. The last image is only copied.
+  void policy() {
+    constexpr int64_t kKinds = static_cast<int>(TransformKind::kCutout) + 2, kDepth = 2;
+    constexpr int64_t count = kKinds + 1;
+    shape_ = {kPolicyChannels, shape_.height, shape_.width, 0};
+    const int64_t area = shape_.height * shape_.width, values = kPolicyChannels * area;
+    const std::vector<uint8_t> pixels = random_bytes(count * values);
+    const bool planar = between(0, 1);
+    std::vector<Transform> transforms(count * kDepth);
+    for (int64_t i = 0; i < kKinds * kDepth; ++i) {
+      const int32_t kind = i % kDepth ? or_wild<int32_t>(between(0, kKinds)) : i / kDepth;
+      const int64_t reach = between(0, 1) ? 40 : kTransformUnit;
+      const auto argument = [&] { return or_wild<int32_t>(between(-reach, reach)); };
+      transforms[i] = {static_cast<TransformKind>(kind), argument(), argument(), argument()};
+    }
+    std::vector<float> out(count * values, -1);
+    const int64_t step = planar ? 1 : kPolicyChannels;
+    const Images images{pixels.data(), count, values, planar ? area : 1, shape_.width * step, step};
+    const PolicyParams params{shape_, images, transforms.data(), kDepth, {1, 1, 1}, {}, out.data()};
+    launch(Op::kPolicy, &KernelTable::policy, count, params);
+    require(*std::min_element(out.begin(), out.end()) >= 0, "every value is written");
+    require(out.back() == pixels.back(), "an image without transforms keeps its pixels");
+    if (!peer_) return;
+    const std::vector<float> own = out;
+    launch(Op::kPolicy, &KernelTable::policy, count, params, peer_);
+    require(own == out, "the peer's policy gives the same pixels");
   }
 
   const KernelTable& kernels_;

@@ -33,6 +33,10 @@ tdmer::KernelTable poisoning_table() {
     poison_workspace(Op::kSparseEncode, params.shape, params.images.count, launch);
     kernels().sparse_encode(params, launch);
   };
+  table.policy = [](const tdmer::PolicyParams& params, const Launch& launch) {
+    poison_workspace(Op::kPolicy, params.shape, params.images.count, launch);
+    kernels().policy(params, launch);
+  };
   return table;
 }
 

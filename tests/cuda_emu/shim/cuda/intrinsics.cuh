@@ -100,6 +100,9 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 inline uint8_t __ldg(const uint8_t* byte) { return *byte; }
 
+// Only one thread runs at a time.
+inline int atomicAdd(int* sum, int value) { return (*sum += value) - value; }
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
