@@ -56,18 +56,18 @@ class SparseTucker(Codec):
         return None
 
     def _encode(self, images: Tensor, boxes: Tensor | None = None) -> Packed:
-        if is_better_on_host(images.device):
+        if is_better_on_host(images.device, "sparse_encode"):
             return self._encode(images.cpu()).to(images.device)
         return Packed.of_sizes(*encode_sparse(images, self._inverse_step))
 
     def _decode(self, codes: Packed, shape: ImageShape, index: Tensor | None) -> Tensor:
-        if is_better_on_host(codes.device):
+        if is_better_on_host(codes.device, "sparse_decode"):
             chosen = codes if index is None else codes.take(index)
             return self._decode(chosen.to("cpu"), shape, None).to(codes.device)
         return decode_sparse(codes.data, *codes.spans(index), shape, self._inverse_step)
 
     def _round_trip(self, images: Tensor, boxes: Tensor | None = None) -> Tensor:
-        if images.is_cpu or is_better_on_host(images.device):
+        if images.is_cpu or is_better_on_host(images.device, "sparse_encode", "sparse_decode"):
             return super()._round_trip(images)
         return round_trip_sparse(images, self._inverse_step)
 

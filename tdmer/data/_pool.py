@@ -2,7 +2,6 @@
 
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,10 +11,12 @@ from torch import Tensor
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
-from tdmer.data._policies import POLICIES, apply_policy
+from tdmer.data._policies import POLICIES, Policy
 from tdmer.data._uploads import Uploads
 from tdmer.memory import EpochReader, ReplayMemory
-from tdmer.ops import Augment, Batch, is_better_on_host, prepare, upload
+from tdmer.ops import Augment, Batch, is_better_on_host, upload
+
+_CPU = torch.device("cpu")
 
 
 class Pool:
@@ -54,10 +55,11 @@ class Pool:
             stored = memory.get_extras(positions[: len(memory)])
             self._extras = {name: torch.cat([stored[name], row]) for name, row in extras.items()}
         self._device, self._uploads = memory.device, Uploads(memory.device)
-        workplace = torch.device("cpu") if is_better_on_host(memory.device) else memory.device
-        self._reader = EpochReader(memory, workplace)
-        self._feed = open_feed(new, memory, augment, adaptation, workplace)
-        self._transforms = [make(min(self._feed.size)) for make in POLICIES[policy]]
+        ops = ["batch", "policy"] if POLICIES[policy] else ["batch"]
+        self._workplace = _CPU if is_better_on_host(memory.device, *ops) else memory.device
+        self._reader = EpochReader(memory, self._workplace)
+        self._feed = open_feed(new, memory, augment, adaptation, self._workplace)
+        self._policy = Policy(policy, self._feed.size, augment) if POLICIES[policy] else None
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -84,12 +86,13 @@ class Pool:
         order = torch.cat([torch.randperm(len(self), generator=generator) for _ in range(passes)])
         order = self._positions[order[:drawn], None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
-        policy_seeds = torch.randint(2**31, (length * bool(self._transforms),), generator=generator)
+        transforms = self._policy.draw(length, generator) if self._policy else torch.empty(0)
+        transforms = upload(transforms, self._workplace)
         parts = (shard.of(i, min(i + batch_size, length)) for i in range(0, length, batch_size))
         slices = [slice(part.start, part.stop) for part in parts]
         steps = self._feed.steps(Epoch(order, draws, slices), generator)
         for step, places in zip(steps, slices, strict=True):
-            images, *rest = self._batch(step, order[places], policy_seeds[places])
+            images, *rest = self._batch(step, order[places], transforms[places])
             batch = Batch(self._uploads.send(images), *(upload(x, self._device) for x in rest))
             yield self._with_extras(batch, step.positions)
 
@@ -99,16 +102,13 @@ class Pool:
         rows = upload(positions, self._device).clamp(max=len(self._memory))
         return _batch_type(*self._extras)(*batch, *(x[rows] for x in self._extras.values()))
 
-    def _batch(self, step: Step, order: Tensor, policy_seeds: Tensor) -> Batch:
+    def _batch(self, step: Step, order: Tensor, transforms: Tensor) -> Batch:
         index, new, draws = step
-        augment = self._augment
-        if not self._transforms:
+        augment, policy = self._augment, self._policy
+        if policy is None:
             return Batch(*self._reader.batch(index, order, new, augment, torch.float32, draws))
-        unnormalised = replace(augment, mean=None, std=None)
-        pixels, labels, kinds = self._reader.batch(index, order, new, unnormalised, None, draws)
-        pixels = apply_policy(self._transforms, pixels, policy_seeds)
-        normalise = Augment(mean=augment.mean, std=augment.std)
-        return Batch(prepare(pixels, augment=normalise), labels, kinds)
+        pixels, labels, kinds = self._reader.batch(index, order, new, policy.before, None, draws)
+        return Batch(policy.apply(pixels, transforms), labels, kinds)
 
 
 @cache

@@ -92,7 +92,9 @@ class Arena:
     @property
     def has_other_codes(self) -> bool:
         """Whether it holds codes that their codec must decode, instead of the batch op."""
-        is_slow = bool(self._decoder.inverse_step) and is_better_on_host(self.buffer.device)
+        is_slow = bool(self._decoder.inverse_step) and is_better_on_host(
+            self.buffer.device, "batch"
+        )
         return self.has_codes and (is_slow or not any(self._decoder))
 
     @property

@@ -48,11 +48,13 @@ def backend_name(device: torch.device | str) -> str:
     return backend_on(torch.device(device)).name
 
 
-def is_better_on_host(device: torch.device) -> bool:
-    """Whether this is a GPU without its kernels, whose twin the CPU's kernels would outrun."""
+def is_better_on_host(device: torch.device, *ops: str) -> bool:
+    """Whether this GPU would run any of `ops` on the twin, which the CPU's kernels outrun."""
     if device.type != "cuda":
         return False
-    return backend_on(device) is TWIN and backend_on(torch.device("cpu")) is not TWIN
+    backend = backend_on(device)
+    is_off = backend is TWIN or any(op in getattr(backend, "faults", ()) for op in ops)
+    return is_off and backend_on(torch.device("cpu")) is not TWIN
 
 
 @contextlib.contextmanager

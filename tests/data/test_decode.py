@@ -5,7 +5,7 @@ from torchvision import transforms
 
 from tdmer.data import _decode
 from tdmer.data._dataset import DataError
-from tdmer.data._decode import Source, View, centre_view, decode
+from tdmer.data._decode import Source, View, centre_view, decode, random_view
 from tests.data.pictures import encode, flat, noise
 
 
@@ -66,6 +66,28 @@ def test_the_test_view_is_torchvisions(size):
     expected = transforms.CenterCrop(14)(transforms.Resize(16)(image))
     view = centre_view(Source("x", encode(image)), View(14, 16))
     assert np.abs(np.asarray(view, int) - np.asarray(expected)).max() <= 1
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_a_large_jpeg_is_decoded_small_and_gives_the_same_crop(monkeypatch, orientation):
+    exif, widths, as_rgb = Image.Exif(), [], _decode.as_rgb
+    exif[0x0112] = orientation
+    smooth = noise(0, (5, 4)).resize((403, 250), Image.Resampling.BICUBIC)
+    jpeg = Source("x", encode(smooth, "JPEG", quality=95, exif=exif))
+    png = Source("x", encode(decode(jpeg)))
+    expected = [np.asarray(random_view(png, 32, seed), int) for seed in range(12)]
+    monkeypatch.setattr(
+        _decode, "as_rgb", lambda x, name: widths.append(x.width) or as_rgb(x, name)
+    )
+    for seed, whole in enumerate(expected):
+        assert np.abs(np.asarray(random_view(jpeg, 32, seed)) - whole).mean() < 3
+    assert set(widths) == {202, 101}  # no crop is 8 times the size
+    assert np.array_equal(random_view(jpeg, 126, 0), random_view(png, 126, 0))
+
+
+def test_a_crop_of_a_cut_jpeg_names_the_file():
+    with pytest.raises(DataError, match="x is a damaged image"):
+        random_view(Source("x", encode(noise(0, (99, 99)), "JPEG")[:-900]), 8, 0)
 
 
 def test_float_pixels_are_refused():

@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +13,7 @@ from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import DataError, TensorSplit
 from tdmer.data._images import Shard, must_stream, open_images
 from tdmer.data._pool import Pool
+from tdmer.data._workers import Workers
 from tests.data.pictures import encode, flat, noise, open_set, write
 
 CPU = torch.device("cpu")
@@ -36,7 +39,7 @@ def reads(monkeypatch):
 
 
 def task(split, stream=True, workers=0, classes=(2, 0)):
-    return open_images(split, classes, 5, CPU, stream=stream, workers=workers)
+    return open_images(split, classes, 5, CPU, stream=stream, workers=Workers(workers))
 
 
 def new_memory():
@@ -45,7 +48,7 @@ def new_memory():
 
 def old_memory(dataset):
     memory = new_memory()
-    open_images(dataset.train, [1], 0, CPU, stream=False, workers=0).add_to(memory, None)
+    open_images(dataset.train, [1], 0, CPU, stream=False, workers=Workers(0)).add_to(memory, None)
     return memory
 
 
@@ -173,6 +176,29 @@ def test_a_file_that_vanishes_is_named_without_a_traceback(tmp_path):
     (tmp_path / "a/0.png").unlink()
     with pytest.raises(DataError, match=r"^\S*0\.png is missing$"):
         list(task(split, workers=1, classes=[0]).batches(4))
+
+
+def process_of(_task):
+    return os.getpid()
+
+
+def test_workers_are_kept_until_they_are_closed():
+    workers = Workers(1)
+    (first,) = set(workers.map(process_of, range(3)))
+    assert set(workers.map(process_of, range(3))) == {first} != {os.getpid()}
+    workers.close()
+    assert first not in [child.pid for child in multiprocessing.active_children()]
+
+
+def test_passes_that_overlap_or_break_off_do_not_mix():
+    workers = Workers(1)
+    assert list(workers.map(abs, [-1])) == [1]
+    unfinished = workers.map(abs, range(100, 200))
+    assert next(unfinished) == 100
+    assert list(workers.map(abs, range(5))) == [0, 1, 2, 3, 4]
+    assert next(unfinished) == 101
+    unfinished.close()
+    assert list(workers.map(abs, [-7])) == [7]
 
 
 def test_the_rule_for_streaming(dataset):

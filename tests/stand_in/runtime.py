@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from tdmer.ops import _backends
 from tests.stand_in.device import CPU, DEVICE, Kernels, StandIn, notes, tensors_in
 
+__all__ = ["DEVICE", "stand_in_gpu"]
+
 _running = []  # the stand-in. Streams outlive it, since tdmer caches them.
 
 
@@ -70,8 +72,9 @@ class Graph:
 
 
 def _record_stream(tensor, stream):
-    if stream is not _running[0].side_stream:
-        notes(tensor).get("lacks", set()).discard("record_stream")
+    with _unseen():
+        if stream is not _running[0].side_stream:
+            notes(tensor).get("lacks", set()).discard("record_stream")
 
 
 @contextmanager
@@ -97,6 +100,8 @@ def stand_in_gpu(has_kernels=True):
     """Meanwhile `DEVICE` exists. The CPU's kernels and random numbers serve as its own."""
     gpu, main = StandIn(has_kernels), Stream()
     cuda = {
+        "is_available": lambda: True,
+        "is_current_stream_capturing": lambda: gpu.capture is not None,
         "device_count": lambda: DEVICE.index + 1,
         "current_device": lambda: DEVICE.index,
         "set_device": lambda _: None,
