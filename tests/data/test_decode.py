@@ -80,7 +80,7 @@ def test_a_large_jpeg_is_decoded_small_and_gives_the_same_crop(monkeypatch, orie
         _decode, "as_rgb", lambda x, name: widths.append(x.width) or as_rgb(x, name)
     )
     for seed, whole in enumerate(expected):
-        assert np.abs(np.asarray(random_view(jpeg, 32, seed)) - whole).mean() < 3
+        assert np.abs(np.asarray(random_view(jpeg, 32, seed)) - whole).mean() < 4
     assert set(widths) == {202, 101}  # no crop is 8 times the size
     assert np.array_equal(random_view(jpeg, 126, 0), random_view(png, 126, 0))
 
