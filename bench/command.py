@@ -10,7 +10,19 @@ from pathlib import Path
 
 import torch
 
-from bench import batches, ceilings, decoding, encoding, herding, locking, scaling, tasks, training
+from bench import (
+    batches,
+    ceilings,
+    decoding,
+    encoding,
+    herding,
+    locking,
+    policies,
+    scaling,
+    streaming,
+    tasks,
+    training,
+)
 from bench.rig import Rig
 from bench.table import Row, render
 from tdmer.ops._backends import backend_name
@@ -22,6 +34,8 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "decode": decoding.rows,
     "jpeg": decoding.jpeg_rows,
     "batch": batches.rows,
+    "policy": policies.rows,
+    "stream": streaming.rows,
     "lock": locking.rows,
     "training": training.rows,
     "tensorly": encoding.tensorly_rows,

@@ -48,6 +48,15 @@ def backend_name(device: torch.device | str) -> str:
     return backend_on(torch.device(device)).name
 
 
+def is_better_on_host(device: torch.device, *ops: str) -> bool:
+    """Whether this GPU would run any of `ops` on the twin, which the CPU's kernels outrun."""
+    if device.type != "cuda":
+        return False
+    backend = backend_on(device)
+    is_off = backend is TWIN or any(op in getattr(backend, "faults", ()) for op in ops)
+    return is_off and backend_on(torch.device("cpu")) is not TWIN
+
+
 @contextlib.contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
     """Send every op to `backend`, which must be able to read the tensors' device."""
