@@ -15,7 +15,7 @@ from rich.progress import Progress
 
 from tdmer._api import describe_remainder, make_console
 from tdmer.cli._comparison import print_comparison
-from tdmer.codecs import CODECS, Codes
+from tdmer.codecs import Codes, image_codecs
 from tdmer.data import DataOptions
 from tdmer.experiment import find_device, parse_options, require_known
 from tdmer.ops import backend_name
@@ -73,7 +73,7 @@ def compress(
         bool, _flag("Data", "Leave out damaged images instead of stopping", "--skip-damaged")
     ] = False,
     codec: Annotated[
-        str | None, _flag("Codec", ", ".join(CODECS), show_default=DEFAULT_CODEC)
+        str | None, _flag("Codec", ", ".join(image_codecs()), show_default=DEFAULT_CODEC)
     ] = None,
     quality: Annotated[
         float | None, _flag("Codec", "Quality, for a codec that has one", metavar="X")
@@ -117,7 +117,7 @@ def compress(
     for kind, name, known in (
         ("dataset", dataset, LAYOUTS),
         ("split", split, SPLITS),
-        ("codec", codec if compare else codec or DEFAULT_CODEC, CODECS),
+        ("codec", codec if compare else codec or DEFAULT_CODEC, image_codecs()),
     ):
         if name is not None:
             require_known(kind, name, known)
@@ -179,7 +179,7 @@ def _compare(
     _print_source(console, path, found, complaints)
     place = f"{device} ({backend_name(device)}), threads: {torch.get_num_threads()}"
     console.print(f"Measuring every codec on the same {len(sample):,} of them, on {place}")
-    with _progress(console, "Measuring", len(CODECS)) as advance:
+    with _progress(console, "Measuring", len(image_codecs())) as advance:
         comparison = compare_codecs(sample.to(device), inf if count else SECONDS_A_CODEC, advance)
     print_comparison(console, comparison, prod(found.shape))
     shape = "×".join(map(str, found.shape))

@@ -1,7 +1,6 @@
 """`tdmer inspect`."""
 
 from collections.abc import Iterable, Iterator
-from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,6 +64,8 @@ def inspect(
         return
     if not contents.store:
         outcome = "There are no images to draw"
+    elif contents.store.codec._stores_maps:
+        outcome = "These are feature maps, so there are no images to draw"
     elif keep:
         outcome = f"Kept the existing {sheet}; pass --overwrite to draw it anew"
     else:
@@ -129,7 +130,7 @@ def _facts(contents: Contents) -> Iterator[tuple[str, str]]:
     yield "Bytes", f"{store.nbytes:,}"
     if len(store) and store.image_shape is not None:
         yield "Bytes an image", f"{store.nbytes / len(store):,.1f}"
-        yield "Ratio", f"{len(store) * prod(store.image_shape) / store.nbytes:.2f}"
+        yield "Ratio", f"{len(store) * store.codec._raw_bytes(store.image_shape) / store.nbytes:.2f}"
     if isinstance(store, ReplayMemory):
         share = "" if store.bytes_per_class is None else f" ({store.bytes_per_class:,} a class)"
         used = f", {store.nbytes / store.budget_bytes:.1%} used" if store.budget_bytes else ""

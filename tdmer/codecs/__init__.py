@@ -26,11 +26,12 @@ from tdmer.codecs._files import (
     write_record,
     wrong_kind,
 )
+from tdmer.codecs._float_cp import FloatCP
 from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._packed import OFFSET_BYTES, Packed, gather_spans
 from tdmer.codecs._ratio import at_ratio, sample_positions
 from tdmer.codecs._raw import Raw
-from tdmer.codecs._registry import BUILT_IN_CODECS, CODECS, make_codec, register_codec
+from tdmer.codecs._registry import BUILT_IN_CODECS, CODECS, image_codecs, make_codec, register_codec
 from tdmer.codecs._sections import (
     describe_section,
     parse_codes,
@@ -56,6 +57,7 @@ __all__ = [
     "CustomCodec",
     "Dial",
     "Downsample",
+    "FloatCP",
     "Raw",
     "SparseTucker",
     "TensorRing",

@@ -1,7 +1,8 @@
 """What the rest of the package needs from a codec."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs._packed import Packed
-from tdmer.ops import Decoder, ImageShape, image_shape
+from tdmer.ops import Decoder, ImageShape, Layout, as_images, check_image_shape, image_shape
 
 # Values that are encoded and measured at a time. A GPU needs more to be kept busy.
 _CPU_VALUES, _GPU_VALUES = 1 << 20, 1 << 24
@@ -55,6 +56,8 @@ class Codec(ABC):
     lossless: ClassVar[bool] = False
     # Names the constants in the source that decoding depends on. Files record it.
     _table_version: ClassVar[int] = 0
+    # Whether it stores float feature maps, wherever the methods below speak of uint8 images.
+    _stores_maps: ClassVar[bool] = False
     # Whether `_encode` can use a box around each image's subject.
     _wants_boxes: ClassVar[bool] = False
     # Whether `_encode` copies the images to the CPU, so that a caller had best leave them there.
@@ -68,6 +71,25 @@ class Codec(ABC):
     def _candidates(cls) -> tuple["Codec", ...]:
         """The variants among which `--mrdc` chooses, the smallest first."""
         return ()
+
+    def _accept(self, images: Any, layout: Layout | None) -> Tensor:
+        """A user's batch as (N, C, H, W), or an error if the codec does not store its kind."""
+        return as_images(images, layout)
+
+    def _check_shape(self, shape: Sequence[int]) -> ImageShape:
+        return check_image_shape(shape)
+
+    def _raw_bytes(self, shape: ImageShape) -> int:
+        """The size of an exemplar that a memory keeps uncompressed beside this codec's codes."""
+        return math.prod(shape)
+
+    def _to_raw(self, rows: Tensor) -> Tensor:
+        """The bytes of such exemplars, from their (N, C·H·W) values."""
+        return rows
+
+    def _from_raw(self, rows: Tensor) -> Tensor:
+        """The inverse of `_to_raw`."""
+        return rows
 
     @abstractmethod
     def _code_bytes(self, shape: ImageShape) -> int | None:

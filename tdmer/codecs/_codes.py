@@ -19,14 +19,14 @@ from tdmer.codecs._sections import (
     section_tensors,
     tensor_names,
 )
-from tdmer.ops import ImageShape, as_device, as_images, as_integers, check_positions, image_shape
+from tdmer.ops import ImageShape, Layout, as_device, as_integers, check_positions, image_shape
 
 DEFAULT_CODEC = CP()
 _NO_CATALOG = Catalog()
 
 
 class Codes:
-    """A batch of N compressed images of one shape. Its length is N.
+    """A batch of N compressed images or feature maps of one shape. Its length is N.
 
     Get one from `tdmer.compress` or `tdmer.load`. The constructor is for tdmer's internal use.
     """
@@ -71,7 +71,8 @@ class Codes:
     def errors(self) -> Tensor | None:
         """Each image's relative error, ‖x − decoded‖ / max(‖x‖, 1), as a float32 (N,) tensor.
 
-        Files do not store the errors, so this is None after `tdmer.load`.
+        For `FloatCP` the divisor is ‖x‖. Files do not store the errors, so this is None after
+        `tdmer.load`.
         """
         return self._errors
 
@@ -108,6 +109,7 @@ class Codes:
 
         Returns:
             A uint8 tensor of shape (M, C, H, W) on the codes' device, with one image per position.
+            `FloatCP` gives float32.
         """
         if index is None:
             return self._codec._decode(self._packed, self._image_shape, None)
@@ -146,7 +148,7 @@ class Codes:
         check_names(fields, ("kind", "image_shape", "sections"), "fields")
         check_names(fields["sections"], ("images",), "sections")
         codec, count = parse_section(fields["sections"]["images"])
-        shape = parse_image_shape(fields["image_shape"])
+        shape = parse_image_shape(fields["image_shape"], codec)
         code_bytes = codec._code_bytes(shape)
         optional = tensors.keys() & set(Catalog._fields)
         check_names(tensors, (*tensor_names("images", code_bytes), *optional), "tensors")
@@ -160,22 +162,24 @@ def compress(
     *,
     labels: Tensor | ArrayLike | None = None,
     class_names: Sequence[str] | None = None,
+    layout: Layout | None = None,
 ) -> Codes:
-    """Compress a batch of images, and measure each image's error.
+    """Compress a batch of images or feature maps, and measure each one's error.
 
     Args:
-        images: A uint8 tensor or NumPy array of shape (N, C, H, W).
+        images: A uint8 tensor or NumPy array of shape (N, C, H, W). `FloatCP` takes floats instead.
         codec: The `Codec` to use. The default is `CP(rank=12)`.
         labels: N class labels to keep with the codes, as an integer tensor, array or list. The
             default is None.
         class_names: A list of strings, where item i names label i. It needs `labels`. The default
             is None.
+        layout: "NCHW", or "NHWC" if the channels come last. Decoding always gives NCHW. The
+            default, None, means "NCHW", but refuses uint8 images that look like NHWC.
 
     Returns:
         `Codes` on the images' device. Their `decode` method gives the images back.
     """
-    check_codec(codec)
-    pixels = as_images(images)
+    pixels = check_codec(codec)._accept(images, layout)
     codec._code_bytes(image_shape(pixels))  # refuses a shape that the codec cannot store
     catalog = make_catalog(len(pixels), labels, class_names)
     return Codes(codec, image_shape(pixels), *codec._encode_and_measure(pixels), catalog)

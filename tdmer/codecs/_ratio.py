@@ -39,7 +39,7 @@ def at_ratio(codec: C, images: Tensor, ratio: float) -> C:
     @functools.cache
     def reached(notch: int) -> float:
         if size := turned(notch)._code_bytes(shape):
-            return images[0].numel() / size
+            return codec._raw_bytes(shape) / size
         return images.numel() / turned(notch)._encode(images).nbytes
 
     first = bisect_left(notches, True, key=lambda notch: reached(notch) <= ratio)

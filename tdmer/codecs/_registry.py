@@ -13,6 +13,7 @@ from tdmer.codecs._cim_cam import CIMCam
 from tdmer.codecs._cp import CP
 from tdmer.codecs._custom import CustomCodec
 from tdmer.codecs._downsample import Downsample
+from tdmer.codecs._float_cp import FloatCP
 from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._raw import Raw
 from tdmer.codecs._sparse_tucker import SparseTucker
@@ -34,10 +35,16 @@ CODECS: dict[str, type[Codec]] = {
     Tucker.name: Tucker,
     TensorTrain.name: TensorTrain,
     TensorRing.name: TensorRing,
+    FloatCP.name: FloatCP,
 }
 BUILT_IN_CODECS = frozenset(CODECS)
 
 C = TypeVar("C", bound=type[CustomCodec])
+
+
+def image_codecs() -> dict[str, type[Codec]]:
+    """The registered codecs that store images, not feature maps."""
+    return {name: codec for name, codec in CODECS.items() if not codec._stores_maps}
 
 
 def make_codec(name: str, options: Mapping[str, Any]) -> Codec:

@@ -11,7 +11,7 @@ from tdmer.codecs._base import Codec
 from tdmer.codecs._files import RESTORE, UPGRADE, check_names
 from tdmer.codecs._packed import Packed
 from tdmer.codecs._registry import CODECS, make_codec
-from tdmer.ops import ImageShape, check_image_shape, check_integer
+from tdmer.ops import ImageShape, check_integer
 
 
 def describe_section(codec: Codec, count: int) -> dict[str, Any]:
@@ -40,10 +40,10 @@ def parse_section(section: Any) -> tuple[Codec, int]:
     return make_codec(name, section["parameters"]), check_integer(section["count"], "count", 0)
 
 
-def parse_image_shape(value: Any) -> ImageShape:
+def parse_image_shape(value: Any, codec: Codec) -> ImageShape:
     if not isinstance(value, list) or len(value) != 3:
         raise ValueError(f"its image shape {value!r} is not [C, H, W]. {RESTORE}")
-    return check_image_shape([check_integer(size, "an image size", 1) for size in value])
+    return codec._check_shape([check_integer(size, "an image size", 1) for size in value])
 
 
 def tensor_names(section: str, code_bytes: int | None) -> list[str]:

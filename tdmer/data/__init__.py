@@ -29,6 +29,7 @@ from tdmer.data._files import (
     subfolders,
 )
 from tdmer.data._images import ResidentImages, Shard, TaskImages, must_stream, open_images
+from tdmer.data._maps import TaskMaps
 from tdmer.data._policies import POLICIES
 from tdmer.data._pool import Pool
 from tdmer.data._protocols import protocol_for

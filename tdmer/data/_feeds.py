@@ -10,6 +10,7 @@ from tdmer.codecs import Packed
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import LabelledImages
 from tdmer.data._images import Request, ResidentImages, StreamedImages, TaskImages
+from tdmer.data._maps import TaskMaps
 from tdmer.data._uploads import Uploads
 from tdmer.memory import ReplayMemory
 from tdmer.ops import Augment, Draws, upload
@@ -167,14 +168,61 @@ class StreamedFeed:
         return LabelledImages(upload(images, self._device), labels[rows])
 
 
+class MapFeed:
+    """Feature maps that are read for each step. Those to be decoded are encoded only once."""
+
+    def __init__(
+        self, new: TaskMaps, stored: int, adaptation: Adaptation | None, device: torch.device
+    ) -> None:
+        self.size = new.shape[1:]
+        self._new, self._stored, self._adaptation = new, stored, adaptation
+        self._device, self._uploads, self._labels = device, Uploads(device), new.labels.cpu()
+        # For each new position of the pool: its map, and whether that goes through the codec.
+        self._sources = torch.arange(len(new))
+        self._is_decoded = torch.zeros(len(new), dtype=torch.bool)
+        if adaptation is not None:
+            batches = new.batches(_ENCODE_COUNT)
+            self._codes = Packed.cat([adaptation.encode(*batch) for batch in batches]).to(device)
+
+    def adapt(self, generator: torch.Generator) -> None:
+        if (adaptation := self._adaptation) is None:
+            return
+        count = len(self._new)
+        copied = _choose(count, adaptation.copies, generator)
+        self._sources = torch.cat([torch.arange(count), copied])
+        self._is_decoded = torch.arange(len(self._sources)) >= count
+        self._is_decoded[_choose(count, adaptation.replaced, generator)] = True
+
+    def steps(self, epoch: Epoch, generator: torch.Generator) -> Iterator[Step]:
+        stored, device = self._stored, self._device
+        for places in epoch.slices:
+            positions = epoch.order[places].clone()
+            (new_places,) = (positions >= stored).nonzero().T
+            numbers = positions[new_places] - stored
+            sources, is_decoded = self._sources[numbers], self._is_decoded[numbers]
+            maps = self._uploads.send(self._new.read(sources[~is_decoded].numpy()))
+            if self._adaptation is not None and is_decoded.any():
+                codec, rows = self._adaptation.codec, upload(sources[is_decoded], device)
+                maps = torch.cat([maps, codec._decode(self._codes, self._new.shape, rows)])
+            clean_first = is_decoded.argsort(stable=True)
+            positions[new_places[clean_first]] = stored + torch.arange(len(maps))
+            labels = upload(self._labels[sources[clean_first]], device)
+            yield Step(upload(positions, device), LabelledImages(maps, labels), Draws())
+
+
 def open_feed(
     new: TaskImages | None,
     memory: ReplayMemory,
     augment: Augment,
     adaptation: Adaptation | None,
     device: torch.device,
-) -> ResidentFeed | StreamedFeed:
+) -> ResidentFeed | StreamedFeed | MapFeed:
     """A feed whose steps are on `device`."""
+    if new is None and memory.codec._stores_maps:
+        no_maps = torch.empty(0, *(memory.image_shape or (1, 1, 1)))
+        new = TaskMaps(no_maps, torch.empty(0, dtype=torch.int64))
+    if isinstance(new, TaskMaps):
+        return MapFeed(new, len(memory), adaptation, device)
     if isinstance(new, StreamedImages):
         return StreamedFeed(new, memory, augment, adaptation, device)
     if new is None:

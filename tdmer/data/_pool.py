@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmer.codecs import FloatCP, Raw
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
+from tdmer.data._maps import TaskMaps
 from tdmer.data._policies import POLICIES, Policy
 from tdmer.data._uploads import Uploads
 from tdmer.memory import EpochReader, ReplayMemory
@@ -40,7 +42,8 @@ class Pool:
     ) -> None:
         if memory is None:  # an empty one gives every learner the same path to the batch op
             device = "cpu" if new is None else new.labels.device
-            memory = ReplayMemory(budget_bytes=1, device=device)
+            codec = FloatCP() if isinstance(new, TaskMaps) else Raw()
+            memory = ReplayMemory(1, codec, device=device)
         self._memory = memory
         self._augment = augment
         originals = 0 if new is None else len(new)

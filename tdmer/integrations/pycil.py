@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from tdmer.codecs import CODECS, CP, Codec, make_codec
+from tdmer.codecs import CODECS, CP, Codec, image_codecs, make_codec
 from tdmer.memory import ReplayMemory
 
 __all__ = ["CompressedMemoryMixin"]
@@ -258,7 +258,7 @@ def _memory_options(defaults: Mapping[str, Any], args: Mapping[str, Any]) -> dic
 def _checked_codec(codec: Codec | str, parameters: Mapping[str, Any]) -> Codec:
     own: list[str] = []
     if not isinstance(codec, Codec):
-        _require_known("codec", codec, list(CODECS))
+        _require_known("codec", codec, list(image_codecs()))
         own = [field.name for field in fields(CODECS[codec])]
     for name in parameters:
         _require_known("tdmer option", name, ["codec", *own, *_MEMORY_OPTIONS])

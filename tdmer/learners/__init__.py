@@ -14,6 +14,7 @@ from tdmer.learners._finetune import Finetune
 from tdmer.learners._foster import BOOSTING_BETA, COMPRESSION_BETA, COMPRESSION_SCHEDULE, FOSTER
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
+from tdmer.learners._latent import Latent
 from tdmer.learners._losses import distillation
 from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
@@ -25,7 +26,7 @@ from tdmer.learners._registry import LEARNERS, register_learner
 from tdmer.learners._replay import Replay
 from tdmer.learners._schedule import CosineSGD, Schedule, SteppedSGD
 from tdmer.learners._wa import WA
-from tdmer.models import Classifier, Frozen, Outputs
+from tdmer.models import Classifier, Frozen, Halves, Outputs
 from tdmer.ops import Batch
 
 __all__ = [
@@ -48,8 +49,10 @@ __all__ = [
     "DyToxPlusPlus",
     "Finetune",
     "Frozen",
+    "Halves",
     "ICaRL",
     "Joint",
+    "Latent",
     "Learner",
     "LwF",
     "Outputs",

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.learners._schedule import Schedule, SteppedSGD
-from tdmer.models import Classifier, Outputs
+from tdmer.models import Classifier, Halves, Outputs
 from tdmer.ops import Batch
 
 FIRST_TASK_SCHEDULE = SteppedSGD(epochs=200, milestones=(60, 120, 170), weight_decay=5e-4)
@@ -41,6 +41,7 @@ class Task:
     exemplars: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # label: (raw, coded)
     nominal_exemplars: int = 0  # what a raw memory of the same bytes would hold of each old class
     revisited: Mapping[int, int] = field(default_factory=dict)  # old label: its new images
+    on_maps: bool = False  # stages and hooks get feature maps for images; see `Learner.halves`
 
     @property
     def images(self) -> int:
@@ -129,6 +130,15 @@ class Learner(nn.Module, ABC):
     def forward(self, images: Tensor) -> Outputs:
         """The features and logits by which the learner is scored and exemplars are herded."""
         return self.model(images)
+
+    def halves(self) -> Halves | None:
+        """The network as a front that is frozen and a back that learns from the front's maps.
+
+        Overriding this lets a run store maps as exemplars. The front is frozen from the start if
+        it is pretrained, and otherwise after the first task. From then on `task.on_maps` is set:
+        batches and hooks get its maps in place of images, and only the back may change.
+        """
+        return None
 
     def other_networks(self) -> dict[str, nn.Module]:
         """Networks that return `Outputs` and are scored too, under these names."""

@@ -16,6 +16,7 @@ from tdmer.learners._finetune import Finetune
 from tdmer.learners._foster import FOSTER
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
+from tdmer.learners._latent import Latent
 from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
 from tdmer.learners._memo import MEMO
@@ -43,7 +44,7 @@ LEARNERS: dict[str, type[Learner]] = {
 }
 RESERVED_NAMES = frozenset(LEARNERS)
 # A plugin may have had one of the newer names first, and so may replace its learner.
-LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus}
+LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus, "latent": Latent}
 
 L = TypeVar("L", bound=type[Learner])
 

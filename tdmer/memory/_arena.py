@@ -1,7 +1,6 @@
 """The bytes of a memory, and the table that says where each class lies in them."""
 
 import copy
-import math
 from collections.abc import Collection, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
@@ -116,7 +115,7 @@ class Arena:
             coded = Packed(data, ends.clone().view(torch.int32))  # a slot is not aligned
         else:
             coded = Packed(data.view(coded_count, code_bytes))
-        images, extras = raw.view(raw_count, math.prod(image_shape)), None
+        images, extras = raw.view(raw_count, self.codec._raw_bytes(image_shape)), None
         if size := self.schema.nbytes:
             extras = raw_extras.view(raw_count, size), code_extras.view(coded_count, size)
         return ClassContent(label, images, coded, seen, tested, passed, bool(unordered), extras)
@@ -237,7 +236,7 @@ class Arena:
 
         code_bytes, extra_bytes = self.codec._code_bytes(image_shape), schema.nbytes
         reserved = np.zeros_like(lengths)
-        reserved[:, IMAGES] = quota.raw * math.prod(image_shape)
+        reserved[:, IMAGES] = quota.raw * self.codec._raw_bytes(image_shape)
         reserved[:, IMAGE_EXTRAS] = quota.raw * extra_bytes
         if code_bytes is None:
             # How many more codes will fit is a guess, which a stream corrects when it must.
@@ -290,7 +289,7 @@ class Arena:
                     kept = self.read(row, image_shape).coded.prefix_within(quota.room, extra_bytes)
                     table[row, CODED], lengths[row, CODES] = len(kept), kept.data.numel()
             lengths[:, ENDS] = table[:, CODED] * OFFSET_BYTES
-        lengths[:, IMAGES] = table[:, RAW] * math.prod(image_shape)
+        lengths[:, IMAGES] = table[:, RAW] * self.codec._raw_bytes(image_shape)
         lengths[:, [IMAGE_EXTRAS, CODE_EXTRAS]] = table[:, [RAW, CODED]] * extra_bytes
         return table, lengths
 

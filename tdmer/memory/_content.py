@@ -13,7 +13,7 @@ class ClassContent(NamedTuple):
     """One class's exemplars, in order of priority, and what they were chosen from."""
 
     label: int
-    raw: Tensor  # uint8 (raw, C·H·W)
+    raw: Tensor  # uint8, with a row of bytes for each raw exemplar
     coded: Packed
     seen: int  # images offered so far
     tested: int  # images that were encoded

@@ -1,6 +1,5 @@
 """How a class's bytes are shared between raw and coded exemplars."""
 
-import math
 from typing import NamedTuple
 
 from tdmer.codecs import OFFSET_BYTES, Codec
@@ -16,7 +15,7 @@ class Quota(NamedTuple):
 
 def saves_bytes(codec: Codec, image_shape: ImageShape) -> bool:
     """Whether a code is smaller than the image. Codes of varying size are assumed to be."""
-    return (codec._code_bytes(image_shape) or 0) < math.prod(image_shape)
+    return (codec._code_bytes(image_shape) or 0) < codec._raw_bytes(image_shape)
 
 
 def plan_quota(
@@ -26,12 +25,12 @@ def plan_quota(
     raw_fraction: float,
     extra_bytes: int = 0,
 ) -> Quota:
-    """round(raw_fraction · class_bytes / CHW) raw images, as far as they fit, then codes.
+    """round(raw_fraction · class_bytes / image bytes) raw images, as far as they fit, then codes.
 
     Where a code is no smaller than the image, as with `Raw`, every exemplar is raw. Each
     exemplar counts as `extra_bytes` larger.
     """
-    image_bytes, code_bytes = math.prod(image_shape), codec._code_bytes(image_shape)
+    image_bytes, code_bytes = codec._raw_bytes(image_shape), codec._code_bytes(image_shape)
     smallest = min(image_bytes, code_bytes or OFFSET_BYTES + 1) + extra_bytes
     image_bytes += extra_bytes
     if class_bytes < smallest:

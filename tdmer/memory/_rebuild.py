@@ -1,6 +1,5 @@
 """Plans that rewrite whole classes: for a `resize`, or an `add` with new classes or features."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -85,7 +84,7 @@ def _draft(arena: Arena, quota: Quota, classes: list[ClassContent]) -> Arena:
 
 def _slot_bytes(arena: Arena, quota: Quota) -> int:
     assert arena.image_shape is not None
-    return quota.raw * (math.prod(arena.image_shape) + arena.schema.nbytes) + quota.room
+    return quota.raw * (arena.codec._raw_bytes(arena.image_shape) + arena.schema.nbytes) + quota.room
 
 
 def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:
@@ -97,6 +96,6 @@ def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:
 
 
 def _empty_class(label: int, offer: Offer) -> ClassContent:
-    raw = Packed.empty(math.prod(offer.shape)).data
+    raw = Packed.empty(offer.codec._raw_bytes(offer.shape)).data
     coded = Packed.empty(offer.codec._code_bytes(offer.shape))
     return ClassContent(label, raw, coded, seen=0, tested=0, passed=0)

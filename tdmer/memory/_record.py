@@ -1,6 +1,5 @@
 """An arena's content as the tensors of a file: the class table, two sections and any extras."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -69,9 +68,10 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
     check_names(fields["sections"], ("raw", "coded"), "sections")
     raw_codec, raw_count = parse_section(fields["sections"]["raw"])
     codec, coded_count = parse_section(fields["sections"]["coded"])
-    shape = None if fields["image_shape"] is None else parse_image_shape(fields["image_shape"])
+    sizes = fields["image_shape"]
+    shape = None if sizes is None else parse_image_shape(sizes, codec)
     image_bytes, code_bytes = (
-        (0, 0) if shape is None else (math.prod(shape), codec._code_bytes(shape))
+        (0, 0) if shape is None else (codec._raw_bytes(shape), codec._code_bytes(shape))
     )
     schema = parse_schema(fields["extras"]) if "extras" in fields else NO_EXTRAS
     names = ["classes", "raw.data", *tensor_names("coded", code_bytes)]

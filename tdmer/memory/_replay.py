@@ -56,8 +56,8 @@ from tdmer.ops import (
     Augment,
     Draws,
     ImageShape,
+    Layout,
     as_device,
-    as_images,
     as_integers,
     check_integer,
     check_number,
@@ -74,6 +74,9 @@ class ReplayMemory:
     A stored image is an exemplar. Each exemplar has a position from 0 to `len(memory) - 1`, which
     can change with `add` or `resize`. Threads may share a memory: a call never sees another
     thread's change half done.
+
+    With the codec `FloatCP`, the memory holds float feature maps instead of uint8 images. It keeps
+    its raw share as float16, and its batches are float32 by default and take no augmentation.
 
     Pass exactly one of `budget_bytes` and `bytes_per_class`.
 
@@ -210,6 +213,7 @@ class ReplayMemory:
         features: Tensor | ArrayLike | None = None,
         *,
         extras: Mapping[str, Tensor | ArrayLike] | None = None,
+        layout: Layout | None = None,
     ) -> None:
         """Choose exemplars from `images`, and shrink the other classes to make room.
 
@@ -222,19 +226,21 @@ class ReplayMemory:
 
         Args:
             images: A uint8 tensor or NumPy array of shape (N, C, H, W). Every call must use the
-                same (C, H, W).
+                same (C, H, W). With `FloatCP`, the values must be finite floats instead.
             labels: The N class labels, as an integer tensor, array or list.
             features: A tensor or array of shape (N, D), with one feature vector per image. The
                 default is None.
             extras: A dict from names to tensors or arrays of shape (N, ...), such as logits. Each
                 exemplar keeps its rows, which count against the budget. Every call must use the
                 same names, dtypes and row shapes. The default is None.
+            layout: "NCHW", or "NHWC" if the channels come last. Batches are always NCHW. The
+                default, None, means "NCHW", but refuses uint8 images that look like NHWC.
 
         Raises:
             ValueError: An argument has the wrong shape, or the budget is too small for one image
                 per class.
         """
-        pixels = as_images(images)
+        pixels = self.codec._accept(images, layout)
         read = partial(gather, pixels)
         self._add_from(read, len(pixels), image_shape(pixels), labels, features, extras=extras)
 
@@ -444,7 +450,7 @@ class ReplayMemory:
         if shape is None:
             if new is None:
                 raise IndexError("The memory is empty. Add images first, or pass new=(...).")
-            shape = image_shape(as_images(new[0]))
+            shape = image_shape(self.codec._accept(new[0], None))
         own_draws = None
         if draws is None and augment is not None:
             index = as_integers(index, "index")

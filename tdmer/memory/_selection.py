@@ -22,7 +22,7 @@ from tdmer.ops import ImageShape
 
 _ENCODE_BYTES = 32 << 20  # about this many bytes of pixels go to the encoder at a time
 
-Reader = Callable[[np.ndarray], Tensor]  # the uint8 (N, C, H, W) images at some positions
+Reader = Callable[[np.ndarray], Tensor]  # the (N, C, H, W) images or maps at some positions
 BoxFinder = Callable[[Tensor, Tensor], Tensor]  # uint8 images and their labels to `_encode`'s boxes
 
 
@@ -141,7 +141,7 @@ class Selection:
         self._passed += int(passed.sum())
 
     def content(self) -> ClassContent:
-        raw = self._pixels(self._raw, torch.device("cpu"))
+        raw = self._offer.codec._to_raw(self._pixels(self._raw, torch.device("cpu")))
         seen = self._stored.seen + len(self._members)
         coded = Packed.cat(self._codes)
         extras = None
@@ -182,7 +182,7 @@ class Selection:
         new = new.flatten(1).to(device)
         if is_new.all():
             return new
-        old = gather(self._stored.raw, candidates[~is_new]).to(device)
+        old = self._offer.codec._from_raw(gather(self._stored.raw, candidates[~is_new])).to(device)
         old_then_new = np.argsort(is_new, kind="stable")
         return gather(torch.cat([old, new]), np.argsort(old_then_new))
 

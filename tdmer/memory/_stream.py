@@ -1,6 +1,5 @@
 """Adding images to stored classes in place, at a cost independent of the memory's size."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -53,7 +52,8 @@ def plan_stream(
     exemplars = iter(_fetch(entering, offer))
     for one, _ in entering:
         for place in one.raw_places:
-            one.write(IMAGES, IMAGE_EXTRAS, place, *next(exemplars))
+            values, row = next(exemplars)
+            one.write(IMAGES, IMAGE_EXTRAS, place, offer.codec._to_raw(values[None])[0], row)
     patches = {one.row: one.finish() for one in classes}
     short = [
         Shortage(one.entry[LABEL], one.entry[RAW], one.entry[CODED], one.reservoir.used)
@@ -75,7 +75,7 @@ class _Class:
         self._lengths: list[int] = arena.lengths[row].tolist()
         self._writes: list[tuple[int, Tensor]] = []
         self._sizes: np.ndarray | None = None
-        self.image_bytes, self._extra_bytes = math.prod(offer.shape), arena.schema.nbytes
+        self.image_bytes, self._extra_bytes = offer.codec._raw_bytes(offer.shape), arena.schema.nbytes
         self._code_bytes = arena.codec._code_bytes(offer.shape)
         self._overhead = self._extra_bytes + (OFFSET_BYTES if self._code_bytes is None else 0)
 
@@ -104,6 +104,11 @@ class _Class:
         if count == 0:
             return data, None
         return data, buffer.narrow(0, self._starts[extras] + place * count, count).clone()
+
+    def read_raw(self, place: int) -> tuple[Tensor, Tensor | None]:
+        """A raw exemplar's values, and its extras."""
+        data, row = self.read(IMAGES, IMAGE_EXTRAS, place, self.image_bytes)
+        return self._arena.codec._from_raw(data[None])[0], row
 
     def write(
         self, segment: int, extras: int, place: int, data: Tensor, row: Tensor | None
@@ -218,7 +223,7 @@ def _fetch(requests: Sequence[_Request], offer: Offer) -> list[tuple[Tensor, Ten
         pixels, rows = offer.read(positions).flatten(1).unbind(), offer.extras_at(positions)
         new = zip(pixels, [None] * len(pixels) if rows is None else rows.unbind(), strict=True)
     return [
-        next(new) if source >= 0 else one.read(IMAGES, IMAGE_EXTRAS, ~source, one.image_bytes)
+        next(new) if source >= 0 else one.read_raw(~source)
         for one, sources in requests
         for source in sources
     ]

@@ -1,6 +1,5 @@
 """The warnings that `add` and `resize` give when a memory keeps less than it should."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +24,7 @@ class Shortage(NamedTuple):
 def warn_if_codec_saves_nothing(
     codec: Codec, shape: ImageShape, contents: Sequence[ClassContent]
 ) -> None:
-    image_bytes = math.prod(shape)
+    image_bytes = codec._raw_bytes(shape)
     count, size = sum(len(c.coded) for c in contents), sum(c.coded.nbytes for c in contents)
     if not (codec.lossless or saves_bytes(codec, shape)):
         needed, outcome = codec._code_bytes(shape), "the memory keeps every exemplar raw"

@@ -9,6 +9,7 @@ from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
 from tdmer.models._classifier import Classifier, Frozen, GrowingLinear, Outputs, frozen_parts_folded
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
+from tdmer.models._halves import Halves, check_chain, cut_in_two
 from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
 from tdmer.models._registry import TIMM_PREFIX, find_backbone, is_cifar_resnet
 from tdmer.models._staged import StagedBackbone, Stem

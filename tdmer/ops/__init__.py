@@ -9,9 +9,11 @@ from tdmer.ops._batch import apply_policy, batch, output_type, prepare
 from tdmer.ops._checks import (
     MAX_RANK,
     MAX_SIDE,
+    Layout,
     as_device,
     as_images,
     as_integers,
+    channels_first,
     check_image_shape,
     check_integer,
     check_number,

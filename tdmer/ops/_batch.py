@@ -79,7 +79,7 @@ def prepare(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """The batch op over plain images: all of them, or those at `index`."""
-    images = as_images(images)
+    images = as_images(images, "NCHW")
     positions = torch.arange(len(images), device=images.device)
     classes = positions.new_empty(0, CLASS_COLUMNS)
     store = Store(images.new_empty(0), classes, 0, image_shape(images), Decoder())
@@ -97,7 +97,7 @@ def _check_new(new: tuple[Any, Any] | None, store: Store) -> tuple[Tensor, Tenso
         return store.arena.new_empty(0, *store.shape), store.classes.new_empty(0)
     if not isinstance(new, tuple | list) or len(new) != 2:
         raise TypeError("new must be a pair: new=(images, labels).")
-    images, labels = as_images(new[0]), as_integers(new[1], "labels")
+    images, labels = as_images(new[0], "NCHW"), as_integers(new[1], "labels")
     if image_shape(images) != tuple(store.shape):
         raise ValueError(
             f"The new images have the shape {image_shape(images)}, but the exemplars have "

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -19,9 +19,14 @@ MAX_SWEEPS = 10_000
 
 _INT64 = torch.iinfo(torch.int64)
 
+Layout = Literal["NCHW", "NHWC"]
 
-def as_images(images: Any) -> Tensor:
-    """A uint8 (N, C, H, W) tensor with any strides, from a tensor or a NumPy array."""
+
+def as_images(images: Any, layout: Layout | None = None) -> Tensor:
+    """A uint8 (N, C, H, W) tensor with any strides, from a tensor or a NumPy array.
+
+    Unless the layout is stated, a batch that looks like NHWC is refused.
+    """
     if not isinstance(images, Tensor | np.ndarray):
         raise TypeError(
             f"Images must be a torch tensor or a NumPy array, not {type(images).__name__}. "
@@ -30,7 +35,8 @@ def as_images(images: Any) -> Tensor:
     if images.dtype != (torch.uint8 if isinstance(images, Tensor) else np.uint8):
         raise TypeError(
             f"Images must be uint8 pixels from 0 to 255, not {images.dtype}. Convert float pixels "
-            "from 0 to 1 with (images * 255).round().to(torch.uint8), before any normalisation."
+            "from 0 to 1 with (images * 255).round().to(torch.uint8), before any normalisation. "
+            "Feature maps need the codec tdmer.FloatCP."
         )
     shape = tuple(images.shape)
     if len(shape) != 4:
@@ -38,13 +44,24 @@ def as_images(images: Any) -> Tensor:
             f"Images must have the shape (N, C, H, W), not {shape}. Use images[None] for a single "
             "image, or images[:, None] for a batch of grey ones."
         )
-    if shape[1] > 4 and shape[3] <= 4:
+    if layout is None and shape[1] > 4 and shape[3] <= 4:
         raise ValueError(
             f"Images of shape {shape} look like NHWC, with channels last, but (N, C, H, W) is "
-            "needed. Use images.permute(0, 3, 1, 2), or transpose(0, 3, 1, 2) in NumPy."
+            "needed. Use images.permute(0, 3, 1, 2), or transpose(0, 3, 1, 2) in NumPy. "
+            "compress and add also take layout='NHWC', or layout='NCHW' if the order is right."
         )
-    check_image_shape(shape[1:])
-    return images if isinstance(images, Tensor) else _from_numpy(images)
+    pixels = channels_first(images, layout)
+    check_image_shape(pixels.shape[1:])
+    return pixels if isinstance(pixels, Tensor) else _from_numpy(pixels)
+
+
+def channels_first(batch: Any, layout: Layout | None) -> Any:
+    """A view of a four-dimensional tensor or array as (N, C, H, W)."""
+    if layout not in (None, *get_args(Layout)):
+        raise ValueError(f"layout must be 'NCHW' or 'NHWC', not {layout!r}.")
+    if layout != "NHWC":
+        return batch
+    return (batch.permute if isinstance(batch, Tensor) else batch.transpose)(0, 3, 1, 2)
 
 
 def check_image_shape(shape: Sequence[int]) -> ImageShape:

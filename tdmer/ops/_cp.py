@@ -12,7 +12,8 @@ from tdmer.ops._recipe import DEFAULT_SWEEPS
 
 def encode_cp(images: Any, rank: int, sweeps: int | None = None) -> tuple[Tensor, Tensor]:
     """uint8 (N, code bytes) codes, and each image's relative error after decoding."""
-    return _library.encode(as_images(images), check_rank(rank), sweeps_or_default(sweeps))
+    pixels = as_images(images, "NCHW")
+    return _library.encode(pixels, check_rank(rank), sweeps_or_default(sweeps))
 
 
 def decode(codes: Tensor, shape: ImageShape, rank: int, index: Any = None) -> Tensor:

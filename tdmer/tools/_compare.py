@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tdmer.codecs import CODECS
+from tdmer.codecs import image_codecs
 from tdmer.ops import ImageShape
 from tdmer.tools._choice import CODEC_REFUSALS
 from tdmer.tools._curves import Point, trace
@@ -30,7 +30,7 @@ def compare_codecs(
 ) -> Comparison:
     """Trace each codec on uint8 (N, C, H, W) images, in `seconds` each. `advance` counts them."""
     comparison = Comparison({}, {})
-    for name, codec_type in CODECS.items():
+    for name, codec_type in image_codecs().items():
         try:
             comparison.curves[name] = trace(codec_type(), images, seconds=seconds)
         except CODEC_REFUSALS as error:

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 import tdmer
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs._registry import image_codecs
 from tdmer.tools import _compare
 from tdmer.tools._curves import Point, bytes_at_psnr, measure, trace
 from tests.cli.command_line import rows
@@ -45,7 +45,7 @@ def test_every_codec_is_measured_and_plotted(cli):
     assert (status, errors) == (0, "")
     assert "the same 1 of them" in output
     summary = output.partition("interpolated")[2]
-    assert set(CODECS) <= {row.partition(" ")[0] for row in rows(summary)}
+    assert set(image_codecs()) <= {row.partition(" ")[0] for row in rows(summary)}
     assert any(row.startswith("raw ≤ 192 ≤ 192 ≤ 192") for row in rows(summary))
     assert [path.name for path in Path().glob("*.*")] == [r"$\a$[red]-codecs.png"]
     assert Image.open(r"$\a$[red]-codecs.png").format == "PNG"
@@ -56,7 +56,7 @@ def test_a_codec_that_cannot_run_is_named_and_skipped(cli, monkeypatch):
         def _encode(self, images, boxes=None):
             raise ImportError("install [absent]")
 
-    monkeypatch.setattr(_compare, "CODECS", {"absent": Absent, "cp": tdmer.CP})
+    monkeypatch.setattr(_compare, "image_codecs", lambda: {"absent": Absent, "cp": tdmer.CP})
     write(Path(), {"a.png": encode(noise(0, (8, 8)))})
     status, output, _ = cli("compress a.png --compare --out plot.pdf --device cpu")
     assert status == 0

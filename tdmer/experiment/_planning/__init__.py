@@ -12,7 +12,6 @@ from tdmer.experiment._planning._network import Network, grow, load_weights
 from tdmer.experiment._planning._plan import Plan, Training
 from tdmer.experiment._planning._planner import complete_plan, make_plan, open_request
 from tdmer.experiment._planning._tasks import (
-    as_learner_sees,
     held_out_count,
     make_tasks,
     spans_ending_at,

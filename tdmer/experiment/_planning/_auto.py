@@ -6,14 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
-from tdmer.codecs import Raw, SparseTucker, at_ratio
+from tdmer.codecs import FloatCP, Raw, SparseTucker, at_ratio
 from tdmer.experiment._settings import Budget, Settings
+from tdmer.learners import LEARNERS, Learner
+from tdmer.ops import ImageShape
 
-Sample = Callable[[], Tensor]  # reads some of the next task's uint8 images
+Sample = Callable[[], Tensor]  # reads some of the next task's uint8 images, or gives blank maps
 
-AUTO_CODEC = SparseTucker.name
 QUALITY = 25.0  # a ratio of about 16 on CIFAR-100
 _CHOICES = {"raw_fraction": 0.0, "adaptive_share": 0.0, "decoded_share": 0.5, "herd_coded": True}
+MAP_CHOICES = _CHOICES | {"decoded_share": 1.0}  # or a clean map would give a new class away
+LOWEST_RANK, HIGHEST_RANK = 4, 32
+
+
+def auto_codec(settings: Settings) -> str:
+    """The codec that auto compresses with: that of maps, if the learner can train on them."""
+    has_halves = LEARNERS[settings.learner].halves is not Learner.halves
+    return FloatCP.name if has_halves else SparseTucker.name
 
 
 def needed_ratio(class_sizes: Sequence[int], image_bytes: int, budget: Budget | None) -> float:
@@ -25,19 +34,38 @@ def needed_ratio(class_sizes: Sequence[int], image_bytes: int, budget: Budget | 
 
 def left_to_auto(settings: Settings) -> list[str]:
     """The settings that auto may choose. A run records them, in this order."""
-    names = ("ratio", "quality", "max_error", *_CHOICES)
+    dial = "rank" if auto_codec(settings) == FloatCP.name else "quality"
+    names = ("ratio", dial, "max_error", *_CHOICES)
     return ["codec", *(name for name in names if getattr(settings, name) is None)]
 
 
 def choose_automatically(settings: Settings, needed_ratio: float, sample: Sample) -> Settings:
     """The settings, with auto's choice for each value that the user did not give."""
-    names = left_to_auto(settings)
-    choices: dict[str, Any] = {"codec": AUTO_CODEC, **_CHOICES}
+    choices: dict[str, Any] = {"codec": SparseTucker.name, **_CHOICES}
     if settings.ratio is None and settings.quality is None:
         if quality := _quality(settings, needed_ratio, sample):
             choices["quality"] = quality
         else:
             choices = {"codec": Raw.name}
+    return _with_choices(settings, choices)
+
+
+def choose_for_maps(
+    settings: Settings, class_sizes: Sequence[int], budget: Budget | None, shape: ImageShape
+) -> Settings:
+    """Auto's choice is the highest rank at which a class of average size fits into its share."""
+    choices: dict[str, Any] = {"codec": FloatCP.name, **MAP_CHOICES}
+    if settings.ratio is None and budget is not None:
+        least = FloatCP(rank=1)
+        room = budget.class_bytes(len(class_sizes)) * len(class_sizes) // max(1, sum(class_sizes))
+        rank = min(max(room // least._code_bytes(shape), LOWEST_RANK), HIGHEST_RANK)
+        halving_rank = least._raw_bytes(shape) // (2 * least._code_bytes(shape))
+        choices["rank"] = max(1, min(rank, halving_rank))
+    return _with_choices(settings, choices)
+
+
+def _with_choices(settings: Settings, choices: dict[str, Any]) -> Settings:
+    names = left_to_auto(settings)
     return replace(settings, left_to_auto=names, **{x: choices[x] for x in names if x in choices})
 
 

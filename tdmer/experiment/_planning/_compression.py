@@ -10,7 +10,7 @@ from torch import Tensor
 from tdmer.codecs import CIM, CODECS, Codec, Dial, Raw, at_ratio, sample_positions
 from tdmer.data import Dataset, find_classes
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._planning._auto import AUTO_CODEC, Sample, choose_automatically, left_to_auto
+from tdmer.experiment._planning._auto import MAP_CHOICES, Sample, auto_codec, choose_automatically, left_to_auto
 from tdmer.experiment._settings import (
     AUTO,
     CODEC_OPTIONS,
@@ -31,6 +31,7 @@ class Compression:
     """From `raw_fraction` on, each field is the setting of its name."""
 
     codec: Codec
+    shape: ImageShape  # of an exemplar: an image, or a feature map
     code_bytes: float  # the mean size of a code
     candidates: tuple[Codec, ...]  # with `--mrdc`, the codecs to choose from after the first task
 
@@ -46,7 +47,7 @@ class Compression:
         codec = settings.make_codec()
         code_bytes = _usual_code_bytes(codec, shape, sample) if sample else 1
         candidates = codec._candidates() if settings.mrdc else ()
-        return settings.part(cls, codec=codec, code_bytes=code_bytes, candidates=candidates)
+        return settings.part(cls, codec=codec, shape=shape, code_bytes=code_bytes, candidates=candidates)
 
 
 def check_codec_settings(settings: Settings) -> None:
@@ -56,7 +57,7 @@ def check_codec_settings(settings: Settings) -> None:
     """
     if settings.codec == Raw.name:
         return
-    name = AUTO_CODEC if settings.codec == AUTO else settings.codec
+    name = auto_codec(settings) if settings.codec == AUTO else settings.codec
     is_open = settings.ratio is None and settings.quality is None
     if settings.mrdc and not (CODECS[name]._candidates() and is_open):
         owners = " or ".join(x for x, codec in CODECS.items() if codec._candidates())
@@ -79,6 +80,15 @@ def check_network_suits_codec(learner: Learner, settings: Settings) -> None:
         raise SettingsError(
             f"{codec.name} needs a network that pools feature maps; use --codec {CIM.name}"
         )
+    if stores_maps(settings) and learner.halves() is None:
+        raise SettingsError(
+            f"{settings.codec} stores feature maps, but {settings.learner} trains on images; "
+            "give --learner latent, or another --codec"
+        )
+
+
+def stores_maps(settings: Settings) -> bool:
+    return CODECS[auto_codec(settings) if settings.codec == AUTO else settings.codec]._stores_maps
 
 
 def fill_codec_defaults(settings: Settings) -> Settings:
@@ -87,6 +97,8 @@ def fill_codec_defaults(settings: Settings) -> Settings:
         return settings
     defaults: dict[str, Any] = {name: declared.usual for name, declared in DECLARATIONS.items()}
     defaults["max_error"] = CODECS[settings.codec]._usual_max_error
+    if stores_maps(settings):
+        defaults |= MAP_CHOICES
     if settings.mrdc:
         defaults["adaptive_share"] = 0.0  # MRDC leaves new images as they are
     elif settings.ratio is None:

@@ -31,7 +31,7 @@ def forecast(plan: Plan) -> Forecast:
         {"classes": x.seen_classes, **_exemplars(plan, x), "updates": _updates(plan, x, stages)}
         for x, stages in own_stages(plan)
     ]
-    varies = plan.compression.codec._code_bytes(plan.dataset.image_shape) is None
+    varies = plan.compression.codec._code_bytes(plan.compression.shape) is None
     estimated = []
     if any(task["coded"] for task in tasks) and (varies or plan.compression.max_error is not None):
         estimated.append("coded")

@@ -13,7 +13,7 @@ from tdmer.experiment._settings import Settings
 from tdmer.experiment._store import Lineage
 from tdmer.learners import LEARNERS, Learner, Setup, Task
 from tdmer.models import Stem, find_backbone
-from tdmer.ops import Batch, ImageShape
+from tdmer.ops import Batch, ImageShape, image_shape
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,14 @@ class Network:
                 return LEARNERS[self.learner](setup, **self.arguments)
         except ValueError as error:
             raise SettingsError(str(error)) from error
+
+
+@torch.no_grad()
+def map_shape_of(learner: Learner, shape: ImageShape) -> ImageShape | None:
+    """The shape of the maps between a fresh learner's halves, if it has any."""
+    if (halves := learner.halves()) is None:
+        return None
+    return image_shape(halves.front.eval()(torch.zeros(1, *shape)))
 
 
 def blank_extras(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tdmer.codecs import Codec
 from tdmer.data import Dataset
-from tdmer.experiment._errors import require_known
+from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._planning._compression import Compression
 from tdmer.experiment._planning._network import Network
 from tdmer.experiment._planning._recipe import Recipe
@@ -18,6 +18,7 @@ from tdmer.experiment._settings import Budget, Settings
 from tdmer.experiment._store import Inventory, Lineage
 from tdmer.learners import LEARNERS, POOLS, Learner, Stage, Task
 from tdmer.memory import ReplayMemory, plan_quota, saves_bytes
+from tdmer.ops import ImageShape
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Plan:
     compression: Compression
     budget: Budget | None  # None for a learner without a memory
     extras: dict[str, Tensor]  # one row of zeros for each extra that the learner stores
+    map_shape: ImageShape | None  # between the learner's halves, if it has any
     device: torch.device
     workers: int
     warnings: tuple[str, ...]  # to show when the run starts
@@ -64,6 +66,10 @@ class Plan:
     def extra_bytes(self) -> int:
         """What the learner's extras add to each exemplar."""
         return sum(row.nbytes for row in self.extras.values())
+
+    @property
+    def stores_maps(self) -> bool:
+        return self.compression.codec._stores_maps
 
     def new_learner(self) -> Learner:
         return self.network.build(self.lineage, self.device)
@@ -82,11 +88,23 @@ class Plan:
             device=self.device,
         )
 
+    def on_maps(self, task: Task) -> bool:
+        """Whether the learner has a front that is frozen throughout the task."""
+        return self.map_shape is not None and (self.network.pretrained or task.index > 0)
+
+    def for_learner(self, task: Task) -> Task:
+        return replace(as_learner_sees(task, self.tasks), on_maps=self.on_maps(task))
+
     def stages(self, learner: Learner, task: Task) -> list[Stage]:
         """The task's stages in the order in which they run, with their final schedules."""
-        stages = self.recipe.apply(learner.stages(as_learner_sees(task, self.tasks)))
+        stages = self.recipe.apply(learner.stages(self.for_learner(task)))
         for stage in stages:
             require_known("pool", stage.pool, POOLS)
+            if stage.pool == "memory" and self.stores_maps and not self.on_maps(task):
+                raise SettingsError(
+                    f"the stage {stage.name!r} trains on images, but the memory holds feature "
+                    "maps; declare it only if task.on_maps is set"
+                )
         held_out = max((stage.held_out for stage in stages), default=0)  # one split serves them all
         stages = [replace(stage, held_out=held_out) for stage in stages]
         return sorted(stages, key=lambda stage: POOLS.index(stage.pool))
@@ -94,7 +112,9 @@ class Plan:
     def adaptive_copies(self, task: Task) -> int:
         """How many decoded copies of new images join each of the task's epochs."""
         codec, raw_fraction = self.compression.codec, self.compression.raw_fraction
-        is_smaller = saves_bytes(codec, self.dataset.image_shape)
+        is_smaller = saves_bytes(codec, self.compression.shape)
+        if self.stores_maps and not self.on_maps(task):
+            return 0
         if codec.lossless or self.budget is None or not is_smaller or raw_fraction == 1:
             return 0
         return round(self.compression.adaptive_share * task.images)
@@ -126,7 +146,7 @@ class Plan:
         raw, coded = max(1, class_bytes // (math.prod(shape) + extra)), 0
         if not as_raw:
             quota = plan_quota(
-                class_bytes, shape, compression.codec, compression.raw_fraction, extra
+                class_bytes, compression.shape, compression.codec, compression.raw_fraction, extra
             )
             raw, coded = quota.raw, int(quota.room / (compression.code_bytes + extra))
         sizes = self.inventory.class_sizes[:classes]
@@ -135,7 +155,16 @@ class Plan:
     def forward_passes(self, task: Task) -> tuple[int, int]:
         """About how many images the network sees for herding, and how many for scoring."""
         exemplars = sum(map(sum, self.expected_exemplars(task.seen_classes)))
-        seen = torch.tensor(self.class_order[: task.seen_classes])
-        tests = int(torch.isin(self.dataset.test.classes, seen).sum())
+        tests = self._test_count(range(task.seen_classes))
         herded = task.images if self.budget else 0
-        return herded, 2 * exemplars + tests  # the heads are fitted to mirrored exemplars too
+        views = 1 if self.stores_maps else 2  # the heads are fitted to mirrored images too
+        return herded, views * exemplars + tests
+
+    def front_passes(self, task: Task) -> int:
+        """About how many images a learner's front sees outside the training steps."""
+        exemplars = 0 if self.stores_maps else sum(map(sum, self.expected_exemplars(task.seen_classes)))
+        return task.images + self._test_count(task.labels) + 2 * exemplars
+
+    def _test_count(self, labels: range) -> int:
+        classes = torch.tensor(self.class_order[labels.start : labels.stop])
+        return int(torch.isin(self.dataset.test.classes, classes).sum())

@@ -9,7 +9,7 @@ import torch
 
 from tdmer.data import DATASETS, DataError, DataOptions, Dataset, check_images, with_validation
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._planning._auto import needed_ratio
+from tdmer.experiment._planning._auto import choose_for_maps, needed_ratio
 from tdmer.experiment._planning._classes import (
     check_revisited,
     count_images,
@@ -25,10 +25,11 @@ from tdmer.experiment._planning._compression import (
     choose_codec,
     fill_codec_defaults,
     read_sample,
+    stores_maps,
 )
 from tdmer.experiment._planning._fingerprint import check_unchanged, take_fingerprint
 from tdmer.experiment._planning._machine import best_precision, default_workers, find_device
-from tdmer.experiment._planning._network import Network, blank_extras
+from tdmer.experiment._planning._network import Network, blank_extras, map_shape_of
 from tdmer.experiment._planning._plan import Plan, Training
 from tdmer.experiment._planning._recipe import Recipe
 from tdmer.experiment._planning._tasks import check_task_sizes, label_spans, make_tasks, revisiting
@@ -115,10 +116,16 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
     # A resumed run may have lost its first task's images, so the next task's are the sample.
     labels = [x for task in tasks[tasks_done:][:1] for x in (*task.revisited, *task.labels)]
     sample = cache(lambda: read_sample(dataset, [order[label] for label in labels]))
+    shape, map_shape = dataset.image_shape, map_shape_of(learner, lineage.image_shape)
+    if map_shape is not None and stores_maps(settings):
+        shape, sample = map_shape, cache(lambda: torch.zeros(1, *map_shape))
+        if settings.codec == AUTO:
+            chosen = choose_for_maps(settings, inventory.class_sizes, budget, shape)
+            settings = fill_codec_defaults(chosen)
     if is_new:
         needed = needed_ratio(inventory.class_sizes, image_bytes, budget)
         settings = choose_codec(settings, needed, sample)
-    compression = Compression.of(settings, dataset.image_shape, sample if labels else None)
+    compression = Compression.of(settings, shape, sample if labels else None)
     extras = blank_extras(learner, tasks, lineage.image_shape, draft.device)
     plan = Plan(
         request=draft.request,
@@ -134,12 +141,14 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         compression=compression,
         budget=budget,
         extras=extras,
+        map_shape=map_shape,
         device=draft.device,
         workers=draft.options.workers,
         warnings=(*warnings, *changes) if draft.processes.leads else (),
     )
     if budget is not None and is_new:
-        exemplar_bytes = min(compression.code_bytes, image_bytes) + plan.extra_bytes
+        raw_bytes = compression.codec._raw_bytes(shape)
+        exemplar_bytes = min(compression.code_bytes, raw_bytes) + plan.extra_bytes
         _check_budget(budget, len(order), exemplar_bytes, settings)
     return plan
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tdmer.data import Shard, TaskImages
+from tdmer.data import Shard, TaskImages, TaskMaps
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._store import Accuracy
 from tdmer.experiment._training._forward import forward_in
@@ -16,7 +16,7 @@ from tdmer.memory import ReplayMemory
 from tdmer.models import Outputs
 from tdmer.ops import KIND_RAW, Augment, prepare
 
-_MOST_IMAGES, _MOST_PIXELS = 256, 1 << 22  # in a batch
+_MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 256, 1 << 22, 1 << 24  # in a batch
 MAX_CONFUSION_CLASSES = 2000  # the matrix's size is quadratic in the classes
 
 
@@ -77,14 +77,22 @@ def infer(network: nn.Module, images: Tensor) -> Outputs:
 
 def batch_size_for(shape: Sequence[int]) -> int:
     """How many images of this shape to herd or score at once."""
-    return min(_MOST_IMAGES, max(1, _MOST_PIXELS // (shape[-2] * shape[-1])))
+    area = shape[-2] * shape[-1]
+    return max(1, min(_MOST_IMAGES, _MOST_PIXELS // area, _MOST_VALUES // (area * shape[-3])))
 
 
 def normalised(
     images: TaskImages, transform: Augment, shard: Shard
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    for pixels, labels in images.batches(batch_size_for(images.shape), shard):
-        yield prepare(pixels, augment=transform), labels
+    """Batches for a network. Feature maps need no normalising."""
+    for values, labels in images.batches(batch_size_for(images.shape), shard):
+        yield values if isinstance(images, TaskMaps) else prepare(values, augment=transform), labels
+
+
+def network_for(learner: Learner, takes_maps: bool) -> nn.Module:
+    """What gives the learner's outputs for images, or for its front's maps."""
+    halves = learner.halves()
+    return halves.back if halves and takes_maps else learner
 
 
 @torch.no_grad()
@@ -97,15 +105,20 @@ def evaluate(
     processes: ProcessGroup,
     nme_raw_only: bool = False,
 ) -> dict[str, Accuracy]:
-    """Score each classifier that the learner has. Each test image goes to one process."""
+    """Score each classifier that the learner has. Each test image goes to one process.
+
+    Tests that are feature maps must be this process's share already.
+    """
     learner.eval()
     classes, others = tasks[-1].seen_classes, learner.other_networks()
     heads = fit_heads(learner, memory, transform, classes, nme_raw_only) if memory else {}
     names = ["softmax", *heads, *others]
     tallies = {name: Tally(classes, tests[-1].labels.device) for name in names}
     for test in tests:
-        for images, labels in normalised(test, transform, processes.shard):
-            outputs = infer(learner, images)
+        is_maps = isinstance(test, TaskMaps)
+        scored, shard = network_for(learner, is_maps), Shard() if is_maps else processes.shard
+        for images, labels in normalised(test, transform, shard):
+            outputs = infer(scored, images)
             tallies["softmax"].add(outputs.logits, labels)
             for name, head in heads.items():
                 tallies[name].add(head.scores(outputs.features), labels)
@@ -115,21 +128,22 @@ def evaluate(
 
 
 def fit_heads(
-    network: nn.Module, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
+    learner: Learner, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
 ) -> dict[str, NearestMean | RidgeHead]:
     """Fit the nearest-mean and ridge classifiers to the exemplars' features."""
     assert memory.image_shape is not None
-    parts = []
+    is_maps, parts = memory.codec._stores_maps, []
+    network, augment = network_for(learner, True) if is_maps else learner, None if is_maps else transform
     positions = torch.arange(len(memory), device=memory.device)
     for index in positions.split(batch_size_for(memory.image_shape)):
-        images, labels, kinds = memory.batch(index, augment=transform, dtype=torch.float32)
-        both = (infer(network, x).features for x in (images, images.flip(3)))
-        parts.append((*both, labels, kinds))
-    features, mirrored, labels, kinds = map(torch.cat, zip(*parts, strict=True))
+        images, labels, kinds = memory.batch(index, augment=augment, dtype=torch.float32)
+        views = [images] if is_maps else [images, images.flip(3)]  # no image has a mirrored map
+        parts.append((labels, kinds, *(infer(network, x).features for x in views)))
+    labels, kinds, features, *mirrored = map(torch.cat, zip(*parts, strict=True))
 
     heads: dict[str, NearestMean | RidgeHead] = {}
     used = kinds == KIND_RAW if nme_raw_only else slice(None)
     if len(labels[used]):
         heads["nme"] = NearestMean(features[used], labels[used], classes)
-    heads["ridge"] = RidgeHead(torch.cat([features, mirrored]), labels.repeat(2), classes)
+    heads["ridge"] = RidgeHead(torch.cat([features, *mirrored]), labels.repeat(len(views)), classes)
     return heads

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tdmer.codecs import Codec, Record
-from tdmer.data import Shard, TaskImages
+from tdmer.data import Shard, TaskImages, TaskMaps
 from tdmer.experiment._planning import Plan
 from tdmer.experiment._processes import ProcessGroup
-from tdmer.experiment._training._evaluation import batch_size_for, infer, normalised
+from tdmer.experiment._training._evaluation import batch_size_for, infer, network_for, normalised
 from tdmer.experiment._training._mrdc import choose_by_volume
 from tdmer.learners import Learner, Task
 from tdmer.memory import BoxFinder, ReplayMemory, herd
@@ -22,15 +22,17 @@ def add_exemplars(
     task: Task,
     learner: Learner,
     new: TaskImages,
+    inputs: TaskImages,
     memory: ReplayMemory,
     processes: ProcessGroup,
 ) -> ReplayMemory:
     """Return the memory with the task's exemplars added.
 
+    `new` is what the memory stores, and `inputs` is the same or its feature maps.
     All processes compute features. The leader chooses the exemplars, and sends the others a copy.
     """
     transform = plan.dataset.test_transform
-    own_rows = _features_and_extras(plan, learner, new, processes.shard)
+    own_rows = _features_and_extras(plan, learner, inputs, processes.shard)
     features, *rows = map(processes.gather, own_rows)
     extras = dict(zip(plan.extras, rows, strict=True))
 
@@ -64,10 +66,9 @@ def _features_and_extras(
     plan: Plan, learner: Learner, new: TaskImages, shard: Shard
 ) -> list[Tensor]:
     """The features of the shard's images, and then each of their extras."""
-    learner.eval()
-    rows = []
+    network, rows = network_for(learner.eval(), isinstance(new, TaskMaps)), []
     for images, _ in normalised(new, plan.dataset.test_transform, shard):
-        outputs = infer(learner, images)
+        outputs = infer(network, images)
         extras = learner.exemplar_extras(outputs)
         rows.append([outputs.features, *(extras[name] for name in plan.extras)])
     nothing = [torch.empty(0), *(row[:0] for row in plan.extras.values())]

@@ -11,6 +11,7 @@ from tdmer.data import (
     ResidentImages,
     Split,
     TaskImages,
+    TaskMaps,
     Workers,
     must_stream,
     open_images,
@@ -20,7 +21,7 @@ from tdmer.experiment._seeds import derive_seed
 from tdmer.experiment._training._exemplars import box_finder
 from tdmer.learners import Learner, Task
 from tdmer.memory import ReplayMemory
-from tdmer.ops import KIND_RAW
+from tdmer.ops import KIND_RAW, Augment
 
 
 def open_labels(
@@ -36,17 +37,24 @@ def open_labels(
 
 def make_pool(
     plan: Plan,
+    task: Task,
     new: TaskImages | None,
     memory: ReplayMemory | None,
     adaptation: Adaptation | None = None,
     left_out: Tensor | None = None,
 ) -> Pool:
+    """Once a front is frozen, images are not augmented, whether they or their maps are stored."""
+    augment, policy = plan.dataset.augment, plan.training.augment
+    if plan.on_maps(task):
+        augment, policy = Augment() if plan.stores_maps else plan.dataset.test_transform, "none"
+    elif plan.stores_maps:
+        memory = None  # it is still empty, and would refuse to batch images
     return Pool(
         new,
         memory,
-        plan.dataset.augment,
+        augment,
         adaptation=adaptation,
-        policy=plan.training.augment,
+        policy=policy,
         extras=plan.extras,
         left_out=left_out,
     )
@@ -73,13 +81,15 @@ class TaskPools:
         replaced = round(self._plan.compression.decoded_share * len(self.trained))
         if self._codec.lossless or not (copies or replaced):
             return None
+        if self._plan.stores_maps and not self._plan.on_maps(self._task):
+            return None
         return self._adapt(copies, replaced)
 
     def mixed(self) -> Pool:
         left_out = self._held_exemplars if self.holds_out else None
-        return make_pool(self._plan, self.trained, self._memory, self.adaptation, left_out)
+        return make_pool(self._plan, self._task, self.trained, self._memory, self.adaptation, left_out)
 
-    def held_out(self) -> ResidentImages:
+    def held_out(self) -> TaskImages:
         """The held-out exemplars and new images.
 
         The new images pass through the codec in the same proportion as the exemplars are coded.
@@ -89,15 +99,19 @@ class TaskPools:
         images = self._new.read(self._held_new.numpy()).to(device)
         labels = self._new.labels[self._held_new.to(device)]
         if self._memory is None or not len(self._held_exemplars):
-            return ResidentImages(images, labels)
+            return self._like_new(images, labels)
         old_images, old_labels, kinds = self._memory.batch(self._held_exemplars)
         # `totals` rises by one at each new image to decode, so these images are evenly spread.
         totals = (torch.arange(len(images) + 1) * int((kinds != KIND_RAW).sum())) // len(kinds)
         if len(decoded := totals.diff().nonzero()[:, 0].to(device)):
             images[decoded] = self._adapt().round_trip(images[decoded], labels[decoded])
-        return ResidentImages(
+        return self._like_new(
             torch.cat([old_images, images]).contiguous(), torch.cat([old_labels, labels])
         )
+
+    def _like_new(self, values: Tensor, labels: Tensor) -> TaskImages:
+        is_maps = isinstance(self._new, TaskMaps)
+        return TaskMaps(values.cpu(), labels) if is_maps else ResidentImages(values, labels)
 
     def _adapt(self, copies: int = 0, replaced: int = 0) -> Adaptation:
         find_boxes = box_finder(self._codec, self._learner, self._plan.dataset.test_transform)

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 
 from tdmer.codecs import Record
-from tdmer.data import Pool, Shard, TaskImages, Workers
-from tdmer.experiment._planning import Plan, as_learner_sees, grow, load_weights
+from tdmer.data import Pool, Shard, TaskImages, TaskMaps, Workers
+from tdmer.experiment._planning import Plan, grow, load_weights
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._store import (
@@ -26,6 +26,7 @@ from tdmer.experiment._training._exemplars import add_exemplars
 from tdmer.experiment._training._first_tasks import FirstTasks, first_task_key
 from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
+from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels
 from tdmer.experiment._training._summary import collect_results
@@ -95,7 +96,7 @@ class Run:
             self._learn_from_new_images(task, is_resumed=position is not None)
         task = self._current_task()  # now with its new exemplars
         if self.memory and (stages := self._remaining_stages(task, "memory")):
-            self._train(task, stages, make_pool(self.plan, None, self.memory))
+            self._train(task, stages, make_pool(self.plan, task, None, self.memory))
 
         result = self._score(task)
         # Only the latest task keeps its confusion matrix.
@@ -117,21 +118,36 @@ class Run:
         labels = (
             range(task.seen_classes) if learner.keeps_all_data or task.revisited else task.labels
         )
-        new = open_labels(plan, plan.dataset.train, labels, labels, self._workers)
+        images = open_labels(plan, plan.dataset.train, labels, labels, self._workers)
+        inputs = self._as_inputs(task, images, is_counted=not is_resumed)
+        new = inputs if plan.stores_maps else images  # the kind that the memory holds
         if not is_resumed and task.new_classes:
-            self._call_hook(learner.prepare, task, new)
+            self._call_hook(learner.prepare, task, inputs)
         pools = TaskPools(plan, task, learner, new, self.memory)
         if stages := self._remaining_stages(task, "mixed"):
             self._train_mixed(task, stages, pools, may_share=task.index == 0 and not is_resumed)
         if pools.holds_out and len(held_out := pools.held_out()):
             if stages := self._remaining_stages(task, "held-out"):
-                self._train(task, stages, make_pool(plan, held_out, None))
-            self._call_hook(learner.calibrate, task, held_out)
-        self._call_hook(learner.finish, task, new)
-        if self.memory is not None:
+                self._train(task, stages, make_pool(plan, task, held_out, None))
+            self._call_hook(learner.calibrate, task, self._as_inputs(task, held_out))
+        self._call_hook(learner.finish, task, inputs)
+        if (memory := self.memory) is not None:
+            if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
+                new = inputs = self._maps(images, Shard())
             with self._counting():
-                self.memory = add_exemplars(plan, task, learner, new, self.memory, self.processes)
+                self.memory = add_exemplars(plan, task, learner, new, inputs, memory, self.processes)
             self.monitor.passes_finished(plan.forward_passes(task)[0] // _PASSES_A_STEP)
+
+    def _as_inputs(self, task: Task, new: TaskImages, is_counted: bool = True) -> TaskImages:
+        """What the learner's hooks get: the images, or their maps once its front is frozen."""
+        if isinstance(new, TaskMaps) or not self.plan.on_maps(task):
+            return new
+        return self._maps(new, Shard(), is_counted)
+
+    def _maps(self, images: TaskImages, shard: Shard, is_counted: bool = True) -> TaskMaps:
+        """A resumed run repeats passes that its effort includes already, so those are not counted."""
+        with self._counting() if is_counted else nullcontext():
+            return maps_of(self.plan, self.learner, images, shard)
 
     def _train_mixed(
         self, task: Task, stages: list[Stage], pools: TaskPools, may_share: bool
@@ -160,7 +176,7 @@ class Run:
         seed = derive_seed(plan.training.seed, task.index, hook.__name__)
         self.learner.eval()
         with torch.no_grad(), seeded(seed, plan.device), self._counting():
-            self.processes.from_leader(lambda: hook(as_learner_sees(task, plan.tasks), images))
+            self.processes.from_leader(lambda: hook(plan.for_learner(task), images))
         self.processes.copy_from_leader(self.learner)
 
     @contextmanager
@@ -185,6 +201,8 @@ class Run:
     def _train_stage(self, task: Task, stage: Stage, pool: Pool) -> None:
         plan = self.plan
         self.learner.eval()
+        if plan.on_maps(task) and not plan.stores_maps:
+            stage = through_front(stage, self.learner, plan.training.precision)
         trainer = StageTrainer(task, stage, plan.training, plan.device, self.processes)
         first_epoch = 0
         if self._resume_at:
@@ -212,6 +230,8 @@ class Run:
         seen, all_labels = plan.tasks[: task.index + 1], range(len(plan.class_order))
         for untested in seen[len(self._tests) :]:
             test = open_labels(plan, plan.dataset.test, untested.labels, all_labels, self._workers)
+            if plan.map_shape is not None and not self.learner.other_networks():
+                test = self._maps(test, self.processes.shard, untested.index == task.index)
             self._tests.append(test)
         transform, raw_only = plan.dataset.test_transform, plan.request.nme_raw_only
         with self._counting():

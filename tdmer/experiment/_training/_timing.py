@@ -7,17 +7,19 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
-from tdmer.data import ResidentImages
+from tdmer.data import ResidentImages, TaskImages, TaskMaps
 from tdmer.experiment._planning import Plan, grow
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import seeded
-from tdmer.experiment._training._evaluation import infer
+from tdmer.experiment._training._evaluation import infer, network_for
 from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
+from tdmer.experiment._training._maps import through_front
 from tdmer.experiment._training._pools import make_pool
 from tdmer.learners import Learner, Stage, Task
-from tdmer.ops import Batch
+from tdmer.ops import Batch, ImageShape
 
 _FEWEST_IMAGES = 2
 _SECONDS_A_STEP = 0.5  # a smaller batch is timed if a whole one would take longer
@@ -42,9 +44,10 @@ def estimate_seconds(plan: Plan, processes: int = 1) -> float | None:
                 return None
     seconds = 0.0
     for task in own:
-        training, scoring = (np.interp(task.index, timed, x) for x in zip(*rates, strict=True))
+        training, scoring, front = (np.interp(task.index, timed, x) for x in zip(*rates, strict=True))
         images = sum(_images(plan, task, stage) for stage in plan.stages(learner, task))
         seconds += training * images + scoring * sum(plan.forward_passes(task))
+        seconds += front * plan.front_passes(task)
     return round(float(seconds) / processes, 1)
 
 
@@ -52,22 +55,35 @@ def _images(plan: Plan, task: Task, stage: Stage) -> int:
     return stage.schedule.epochs * plan.epoch_length(task, stage)
 
 
-def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float]:
-    """The seconds per image in training, averaged over the task's stages, and in scoring."""
+def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float, float]:
+    """The seconds per image in training, averaged over the stages, in scoring, and in any front."""
     training = replace(plan.training, compile=False, cuda_graphs=False)
     stages = plan.stages(learner, task)
     seconds = 0.0
     with frozen_parts_in(training.precision, learner):
         for stage in stages:
             learner.eval()
+            if plan.on_maps(task) and not plan.stores_maps:
+                stage = through_front(stage, learner, training.precision)
             trainer = StageTrainer(task, stage, training, plan.device, ProcessGroup())
             stage.network.train()
             step = partial(trainer.step, total=training.batch_size)
             seconds += _images(plan, task, stage) * _seconds_an_image(plan, task, step)
-    learner.eval()
-    with torch.no_grad():
-        scoring = _seconds_an_image(plan, task, lambda batch: infer(learner, batch.images))
-    return seconds / max(1, sum(_images(plan, task, stage) for stage in stages)), scoring
+    halves = learner.eval().halves()
+    scoring = _seconds_to_infer(plan, network_for(learner, True), plan.map_shape)
+    front = _seconds_to_infer(plan, halves.front, None) if halves else 0.0
+    return seconds / max(1, sum(_images(plan, task, stage) for stage in stages)), scoring, front
+
+
+@torch.no_grad()
+def _seconds_to_infer(plan: Plan, network: nn.Module, map_shape: ImageShape | None) -> float:
+    shape = map_shape or plan.dataset.image_shape
+
+    def step(batch: Batch) -> object:
+        inputs = batch.images.new_zeros(len(batch.images), *shape)
+        return infer(network, inputs.contiguous(memory_format=torch.channels_last))
+
+    return _seconds_an_image(plan, plan.tasks[0], step)
 
 
 def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -> float:
@@ -79,8 +95,10 @@ def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -
     def seconds(size: int) -> float:
         pixels = torch.randint(256, (size, *plan.dataset.image_shape), dtype=torch.uint8)
         labels = task.seen_classes - 1 - torch.arange(size) % max(1, task.new_classes)
-        images = ResidentImages(pixels.to(plan.device), labels.to(plan.device))
-        pool, times = make_pool(plan, images, None), []
+        images: TaskImages = ResidentImages(pixels.to(plan.device), labels.to(plan.device))
+        if plan.stores_maps and plan.on_maps(task):
+            images = TaskMaps(torch.rand(size, *plan.compression.shape), images.labels)
+        pool, times = make_pool(plan, task, images, None), []
         for _ in range(2):  # the first one warms up
             start = time.perf_counter()
             step(next(pool.epoch(size, size, torch.Generator())))

@@ -1,0 +1,41 @@
+"""Feature maps from the frozen front of a learner that has halves."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from tdmer.data import Shard, TaskImages, TaskMaps
+from tdmer.experiment._planning import Plan
+from tdmer.experiment._training._evaluation import infer, normalised
+from tdmer.experiment._training._forward import forward_in
+from tdmer.learners import Learner, Stage
+from tdmer.ops import Batch
+
+
+@torch.no_grad()
+def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> TaskMaps:
+    """Pass the test views of the shard's images through the front, once."""
+    front, part = _front(learner.eval()), shard.of(0, len(images))
+    maps: Any = (infer(front, x) for x, _ in normalised(images, plan.dataset.test_transform, shard))
+    assert plan.map_shape is not None
+    return TaskMaps.spilled(maps, plan.map_shape, images.labels[part.start : part.stop])
+
+
+def through_front(stage: Stage, learner: Learner, precision: str) -> Stage:
+    """A stage on maps, made to take batches of images."""
+    front = _front(learner)
+
+    def mix(batch: Batch) -> Any:
+        with torch.no_grad():
+            batch = batch._replace(images=forward_in(precision, front, batch.images).float())
+        return batch if stage.mix is None else stage.mix(batch)
+
+    return replace(stage, mix=mix)
+
+
+def _front(learner: Learner) -> nn.Module:
+    halves = learner.halves()
+    assert halves is not None
+    return halves.front
