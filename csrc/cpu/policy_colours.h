@@ -143,46 +143,69 @@ void autocontrast(const Canvas& from, const Canvas& to) {
   });
 }
 
-void tabulate_equalized(const int32_t (&counts)[kLevelCount], int pixels,
-                        uint8_t (&table)[kLevelCount]) {
+// A pixel's red, green and blue, lowest first, and a byte of the next. Loads limit the loops below.
+TDMER_INLINE uint32_t load_pixel(const uint8_t* from) { return load<uint32_t>(from); }
+
+typedef int32_t Counts[kPolicyChannels][kLevelCount];
+
+// Neighbours often share a level, so they add to different copies and need not wait for each other.
+void count_levels(const Canvas image, Counts& counts) {
+  constexpr int kCopies = 4;
+  Counts copies[kCopies] = {};
+  const auto count = [](const uint8_t* from, Counts& to) __attribute__((always_inline)) {
+    const uint32_t pixel = load_pixel(from);
+    ++to[0][pixel & 255], ++to[1][pixel >> 8 & 255], ++to[2][pixel >> 16 & 255];
+  };
+  const uint8_t *next = image.data, *const end = next + image.values();
+  for (; end - next >= kCopies * kPolicyChannels; next += kCopies * kPolicyChannels) {
+    TDMER_UNROLL
+    for (int i = 0; i < kCopies; ++i) count(next + i * kPolicyChannels, copies[i]);
+  }
+  for (; next < end; next += kPolicyChannels) count(next, copies[0]);
+  for (int c = 0; c < kPolicyChannels; ++c) {
+    for (int level = 0; level < kLevelCount; ++level) {
+      int32_t sum = 0;
+      for (const Counts& copy : copies) sum += copy[c][level];
+      counts[c][level] = sum;
+    }
+  }
+}
+
+// Only the levels that the channel can hold are tabulated, each shifted to its place in a pixel.
+TDMER_INLINE void tabulate_equalized(const int32_t* counts, int pixels, int shift,
+                                     uint32_t* table) {
   int brightest = kLevelCount - 1;
   while (counts[brightest] == 0) --brightest;
   const int step = equalize_step(pixels, counts[brightest]);
   if (step == 0) {
-    for (int level = 0; level <= brightest; ++level) table[level] = level;
+    for (int level = 0; level <= brightest; ++level) table[level] = level << shift;
     return;
   }
   // Divides exactly, since counts are under 2^21 and steps under 2^13.
   constexpr int kBits = 40;
   const uint64_t reciprocal = (uint64_t{1} << kBits) / step + 1;
   uint64_t darker = step / 2 * reciprocal;
+#pragma GCC unroll 4
   for (int level = 0; level <= brightest; ++level) {
-    table[level] = min<uint64_t>(darker >> kBits, 255);
+    table[level] = min<uint32_t>(darker >> kBits, 255) << shift;
     darker += counts[level] * reciprocal;
   }
 }
 
-// Vectorising these loops would only move bytes in and out of lanes.
-#if defined(__GNUC__) && !defined(__clang__)
-__attribute__((optimize("no-tree-vectorize")))
-#endif
 void equalize(const Canvas from, const Canvas to) {
-  const int64_t values = from.values();
-  int32_t counts[kPolicyChannels][kLevelCount] = {};
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < values; i += kPolicyChannels) {
-    const uint8_t red = from.data[i], green = from.data[i + 1], blue = from.data[i + 2];
-    ++counts[0][red], ++counts[1][green], ++counts[2][blue];
-  }
-  uint8_t tables[kPolicyChannels][kLevelCount];
+  Counts counts;
+  count_levels(from, counts);
+  uint32_t tables[kPolicyChannels][kLevelCount];
+  TDMER_UNROLL
   for (int c = 0; c < kPolicyChannels; ++c) {
-    tabulate_equalized(counts[c], from.height * from.width, tables[c]);
+    tabulate_equalized(counts[c], from.height * from.width, 8 * c, tables[c]);
   }
+  const int64_t values = from.values();
 #pragma GCC unroll 4
   for (int64_t i = 0; i < values; i += kPolicyChannels) {
-    const uint8_t red = from.data[i], green = from.data[i + 1], blue = from.data[i + 2];
-    to.data[i] = tables[0][red], to.data[i + 1] = tables[1][green];
-    to.data[i + 2] = tables[2][blue];
+    const uint32_t pixel = load_pixel(from.data + i);
+    store(to.data + i,
+          tables[0][pixel & 255] | tables[1][pixel >> 8 & 255] | tables[2][pixel >> 16 & 255]);
   }
 }
 
