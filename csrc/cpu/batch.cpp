@@ -2,6 +2,7 @@
 #include "cpu/half.h"
 #include "cpu/interleave.h"
 #include "cpu/kernels.h"
+#include "cpu/simd_pairs.h"
 
 namespace tdmer::cpu::TDMER_ISA {
 namespace {
@@ -154,26 +155,40 @@ class RowWriter {
     const int count = rows * row_values_;
     switch (type_) {
       case OutputType::kUint8:
-        return convert(start_of<uint8_t>(top), count, read,
-                       [](Floats x, Floats) { return narrow(nearest_ints(x)); });
+        return round_pixels(start_of<uint8_t>(top), count, read);
       case OutputType::kFloat32:
-        return convert(start_of<float>(top), count, read, [](Floats, Floats x) { return x; });
+        return convert(start_of<float>(top), count, read, [](Floats x) { return x; });
       case OutputType::kBFloat16:
         return convert(start_of<uint16_t>(top), count, read,
-                       [](Floats, Floats x) { return to_bfloat16(x); });
+                       [](Floats x) { return to_bfloat16(x); });
       case OutputType::kFloat16:
-        return convert(start_of<uint16_t>(top), count, read,
-                       [](Floats, Floats x) { return to_half(x); });
+        return convert(start_of<uint16_t>(top), count, read, [](Floats x) { return to_half(x); });
     }
   }
 
-  // `choose` gets the pixels and their normalised values.
-  template <class Out, class Read, class Choose>
-  TDMER_INLINE void convert(Out* __restrict out, int count, Read read, Choose choose) const {
+  template <class Read>
+  TDMER_INLINE void round_pixels(uint8_t* __restrict out, int count, Read read) const {
+    const Floats brightness = splat(brightness_);
+    const auto finish = [&](int64_t i) __attribute__((always_inline)) {
+      return nearest_ints(lesser(read(i) * brightness, splat(255)));
+    };
+    int64_t i = 0;
+    for (; i + kRunPixels <= count; i += kRunPixels) {
+      Ints run[kRunVectors];
+      TDMER_UNROLL
+      for (int v = 0; v < kRunVectors; ++v) run[v] = finish(i + v * kLanes);
+      store_run(out + i, run);
+    }
+    for (; i < count; i += kLanes) store_some(out + i, narrow(finish(i)), count - i);
+  }
+
+  // `to_output` gets the normalised values.
+  template <class Out, class Read, class ToOutput>
+  TDMER_INLINE void convert(Out* __restrict out, int count, Read read, ToOutput to_output) const {
     const Floats brightness = splat(brightness_);
     const auto finish = [&](int64_t i, int phase) __attribute__((always_inline)) {
       const Floats pixels = lesser(read(i + phase) * brightness, splat(255));
-      return choose(pixels, pixels * load<Floats>(scale_ + phase) + load<Floats>(bias_ + phase));
+      return to_output(pixels * load<Floats>(scale_ + phase) + load<Floats>(bias_ + phase));
     };
     int64_t i = 0;
     for (; i + kPeriod <= count; i += kPeriod) {
