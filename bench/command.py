@@ -19,6 +19,7 @@ from bench import (
     locking,
     policies,
     scaling,
+    tasks,
     training,
 )
 from bench.rig import Rig
@@ -39,6 +40,7 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "scaling": scaling.codec_rows,
     "memory": scaling.memory_rows,
     "herding": herding.rows,
+    "tasks": tasks.rows,
 }
 
 
