@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(tdmer LANGUAGES CXX)
 
-set(TDMER_CUDA auto CACHE STRING "auto builds CUDA if nvcc is found; on requires it; off drops it")
-set(TDMER_CUDA_ARCHS "" CACHE STRING "Compute capabilities, such as 80;90. Empty means all")
+# setup.py sets these from the environment, through build_support/compilers.py.
+set(TDMER_NVCC "" CACHE STRING "The CUDA compiler. Empty builds only the CPU kernels")
+set(TDMER_ARCHITECTURES 90 CACHE STRING "Compute capabilities in rising order, such as 80;90")
+set(TDMER_WHY_NO_CUDA "TDMER_NVCC was empty" CACHE STRING "For tdmer doctor to show")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

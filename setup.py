@@ -1,7 +1,5 @@
 """Builds csrc/ into tdmer._native with CMake. The rest of the package is in pyproject.toml."""
 
-import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,8 +9,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
+from build_support.compilers import choose_cuda, has_host_compiler
+
 ROOT = Path(__file__).resolve().parent
-SETTINGS = {"TDMER_CUDA": "auto", "TDMER_CUDA_ARCHS": ""}
 
 
 class CMakeBuild(build_ext):
@@ -20,6 +19,8 @@ class CMakeBuild(build_ext):
         import pybind11
 
         module = Path(self.get_ext_fullpath(ext.name)).resolve()
+        cuda = choose_cuda()
+        print(f"CUDA kernels: {cuda.nvcc or f'none, because {cuda.why_not}'}", flush=True)
         options = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,
@@ -27,12 +28,16 @@ class CMakeBuild(build_ext):
             "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
-            **{name: os.environ.get(name) or default for name, default in SETTINGS.items()},
+            "TDMER_NVCC": cuda.nvcc,
+            "TDMER_ARCHITECTURES": ";".join(map(str, cuda.architectures)),
+            "TDMER_WHY_NO_CUDA": cuda.why_not,
         }
-        defines = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(
-            ["cmake", "-S", ROOT, "-B", self.build_temp, "-GNinja", *defines], check=True
-        )
+        flags = [f"-D{name}={value}" for name, value in options.items()]
+        # CMake keeps the first nvcc that it was given, and a fetched one is gone by the next build.
+        cache = Path(self.build_temp, "CMakeCache.txt")
+        if cache.exists() and f"TDMER_NVCC:STRING={cuda.nvcc}\n" not in cache.read_text("utf-8"):
+            flags.append("--fresh")
+        subprocess.run(["cmake", "-S", ROOT, "-B", self.build_temp, "-GNinja", *flags], check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
@@ -48,9 +53,8 @@ class BuildWithCommit(build_py):
 
 
 def native_extensions() -> list[Extension]:
-    """None without a compiler that has GCC's vector types; the torch twins then do all the work."""
-    compilers = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
-    if sys.platform != "win32" and any(map(shutil.which, compilers)):
+    """None without a compiler; the torch twins then do all the work."""
+    if has_host_compiler():
         return [Extension("tdmer._native", sources=[])]
     print("No GCC or Clang found: installing tdmer without native kernels.", file=sys.stderr)
     return []

@@ -184,6 +184,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_kernels", cpu::kernels, py::return_value_policy::copy);
 #ifdef TDMER_WITH_CUDA
   module.def("cuda_kernels", cuda::kernels, py::return_value_policy::copy);
+#else
+  module.attr("why_no_cuda") =
+#include "why_no_cuda.inc"
+      ;
 #endif
   module.attr("sparse_tables_bytes") = sizeof(sparse::Tables);
   module.attr("has_cuda") = py::hasattr(module, "cuda_kernels");

@@ -31,12 +31,15 @@ run_demo() {
 for way in "$@"; do
   echo "== $way"
   case $way in
-    wheel) # from the sdist, for every CUDA architecture
-      TDMER_CUDA_ARCHS='' "$python" -m build --outdir dist "$root" >build.log 2>&1 ||
-        { cat build.log; exit 1; }
+    wheel) # from the sdist, for every CUDA architecture, and on Linux with the nvcc of NVIDIA's wheels
+      cuda=$([[ $OSTYPE == linux* ]] && echo on || echo off)
+      TDMER_CUDA=$cuda TDMER_CUDA_ARCHS='' CUDACXX=$work/absent \
+        "$python" -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
       install dist/*.whl
-      env/bin/python -c 'import shutil, torch, tdmer._native as native
-assert native.has_cuda or not shutil.which("nvcc")'
+      if [[ $cuda == on ]]; then
+        grep '^CUDA kernels: .*/nvidia/cu13/bin/nvcc$' build.log
+        env/bin/python -c 'import torch, tdmer._native as native; assert native.has_cuda'
+      fi
       run_demo wheel
       ;;
     git)

@@ -1,0 +1,1 @@
+"""What builds tdmer. It is in the sdist, and is not installed."""
