@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tdmer.ops import _backends
 from tdmer.ops._native_backend import NativeBackend
+from tdmer.ops._partial_backend import PartialBackend
 
 BACKENDS = (
     "reference",
@@ -49,7 +50,15 @@ def find_backend(name):
         if lacks_gpu if name == "cuda" else name != "baseline":
             pytest.skip(found)
         pytest.fail(found)
+    if isinstance(found, PartialBackend):  # or the twin would pass the tests in a kernel's place
+        pytest.fail("; ".join(found.faults.values()))
     return found
+
+
+def pytest_runtest_setup(item):
+    is_excused = not os.environ.get("TDMER_REQUIRE_GPU")
+    if item.get_closest_marker("gpu") and is_excused and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

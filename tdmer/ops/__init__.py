@@ -22,6 +22,7 @@ from tdmer.ops._checks import (
 from tdmer.ops._convolution import CHANNELS, WINOGRAD_OPS, convolve, suits_winograd
 from tdmer.ops._cp import decode_cp, encode_cp
 from tdmer.ops._factors import CPFactors, QuantizedFactors, cp_als, quantize, reconstruct
+from tdmer.ops._gpu import driver_version, why_no_gpu
 from tdmer.ops._layout import (
     KIND_CODED,
     KIND_RAW,

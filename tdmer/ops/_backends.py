@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,11 +15,14 @@ import torch
 
 from tdmer.ops import _native_backend
 from tdmer.ops._backend import Backend
+from tdmer.ops._gpu import why_no_gpu
 from tdmer.ops._layout import ImageShape
 from tdmer.ops._native_backend import NativeBackend, is_native_shape
-from tdmer.ops._self_test import compare_with_twin
+from tdmer.ops._partial_backend import PartialBackend
+from tdmer.ops._self_test import OPS
 from tdmer.ops._sparse.tables import NATIVE_BYTES
 from tdmer.ops._twin_backend import TwinBackend
+from tdmer.ops._verdicts import faults_on_gpu
 
 TWIN = TwinBackend()
 CPU_LEVELS = ("avx512", "avx2", "baseline")  # fastest first
@@ -59,7 +63,10 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
 
 def backend_report() -> list[BackendStatus]:
-    """Every backend of this machine, with the reason for each that is not in use."""
+    """Every backend of this machine, with the reason for each that is not in use.
+
+    A GPU that failed its self-test earlier takes it again.
+    """
     requested = _requested()
     on_cpu = _choose_cpu(requested)
     cpu_name = TWIN.name if isinstance(on_cpu, str) else on_cpu.name
@@ -75,10 +82,12 @@ def backend_report() -> list[BackendStatus]:
     threads = f"{torch.get_num_threads()} threads"
     report = [status(x, "cpu", cpu_backend(x), x == cpu_name, threads) for x in CPU_LEVELS]
     report.append(status(TWIN.name, "cpu", TWIN, cpu_name == TWIN.name, "plain torch"))
-    for index in range(max(1, torch.cuda.device_count())):
-        found = cuda_backend(index)
+    for index in range(1 if why_no_gpu() else torch.cuda.device_count()):
+        found, device = cuda_backend(index, retest_faults=True), f"cuda:{index}"
         model = "" if isinstance(found, str) else torch.cuda.get_device_name(index)
-        report.append(status("cuda", f"cuda:{index}", found, requested != TWIN.name, model))
+        report.append(status("cuda", device, found, requested != TWIN.name, model))
+        if isinstance(found, PartialBackend):
+            report += [BackendStatus("cuda", device, False, x) for x in found.faults.values()]
     return report
 
 
@@ -95,19 +104,23 @@ def cpu_backend(level: str) -> Backend | str:
 
 
 @functools.cache
-def cuda_backend(index: int) -> Backend | str:
-    """The CUDA kernels once they have matched the twin on this GPU, or why they are off."""
+def cuda_backend(index: int, retest_faults: bool = False) -> Backend | str:
+    """The CUDA kernels that have matched the twin on this GPU, or why all are off."""
     native = _native_module()
     if isinstance(native, str):
         return native
     if not native.has_cuda:
-        return "built without CUDA; put nvcc on the PATH and reinstall tdmer"
-    if not torch.cuda.is_available():
-        return "the kernels are built, but torch finds no GPU or no driver"
+        cause = getattr(native, "why_no_cuda", "nvcc was not found")
+        return f"built without CUDA ({cause}); put that right and reinstall tdmer"
+    if reason := why_no_gpu():
+        return f"the kernels are built, but {reason}"
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("Call tdmer once on this GPU before capturing a CUDA graph.")
     backend = NativeBackend("cuda", native.cuda_kernels())
-    return compare_with_twin(backend, torch.device("cuda", index)) or backend
+    faults = faults_on_gpu(backend, Path(str(native.__file__)), index, retest_faults)
+    if faults.keys() >= OPS:
+        return f"every kernel is off; for one, {next(iter(faults.values()))}"
+    return PartialBackend(backend, faults, _fall_back) if faults else backend
 
 
 def backend_on(device: torch.device) -> Backend:

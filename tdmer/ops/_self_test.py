@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ _COUNT, _SWEEPS = 2, 3
 # symbols, and two tiles of every diagonal.
 _SPARSE_SHAPE, _NOISE_SHAPE, _INVERSE_STEP = (2, 33, 13), (3, 16, 17), 2990
 _TOLERANCES = {
+    "cp_als": 0.01,
     "encode": 0.01,
     "quantize": 0,
     "reconstruct": 1,
@@ -36,24 +38,79 @@ _TOLERANCES = {
     "sparse_decode": 1,
 }
 
-_Results = dict[str, Tensor]
+OPS = frozenset(_TOLERANCES)
+
+Faults = dict[str, str]  # why each of these ops cannot be trusted
+_Report = Callable[[Faults, str | None], None]
+_Results = dict[str, Tensor]  # by op, each after the ops whose outputs it takes
 
 
-def compare_with_twin(backend: Backend, device: torch.device) -> str | None:
-    """Why `backend` cannot be trusted on `device`, or None if it can."""
+def find_faults(
+    backend: Backend,
+    device: torch.device,
+    known: Faults | None = None,
+    report: _Report = lambda *_: None,
+) -> Faults:
+    """The ops of `backend` that fail on `device`, with those that are already `known` to.
+
+    A case is repeated with the twin in place of each faulty op, whose outputs would otherwise
+    incriminate the later ops. `report` hears the faults so far, and the op to blame for a crash.
+    """
+    faults = dict(known or {})
     for run, inputs in _cases():
         expected = run(TwinBackend(), *inputs)
+        while True:
+            trial = _Trial(backend, device, faults, report)
+            try:
+                fault = trial.first_fault(run, [x.to(device) for x in inputs], expected)
+                faults |= fault
+            finally:
+                report(faults, None)
+            if not fault:
+                break
+            trial.wait()  # raises if the fault has spoilt the context
+    return faults
+
+
+class _Trial:
+    """One run of a case. It stands in for the backend, to know which op ran last."""
+
+    def __init__(
+        self, backend: Backend, device: torch.device, faults: Faults, report: _Report
+    ) -> None:
+        self._backend, self._device, self._faults, self._report = backend, device, faults, report
+        self._last_op: str | None = None
+
+    def first_fault(
+        self, run: Callable[..., _Results], inputs: list[Tensor], expected: _Results
+    ) -> Faults:
+        name = self._backend.name
         try:
-            results = run(backend, *(x.to(device) for x in inputs))
-            actual = {op: result.float().cpu() for op, result in results.items()}
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the kernels
-        except RuntimeError as error:
-            return f"the {backend.name} kernels failed ({error})"
-        for op, result in actual.items():
-            if not torch.allclose(result, expected[op].float(), rtol=0, atol=_TOLERANCES[op]):
-                return f"the {backend.name} {op} kernel disagrees with the torch reference"
-    return None
+            results = {op: result.float().cpu() for op, result in run(self, *inputs).items()}
+        except (RuntimeError, IndexError, ValueError) as error:
+            if self._last_op is None or isinstance(error, torch.OutOfMemoryError):
+                raise  # says nothing about the kernels
+            reason = str(error).partition("\n")[0]
+            return {self._last_op: f"the {name} {self._last_op} kernel failed ({reason})"}
+        for op, result in results.items():
+            agrees = torch.allclose(result, expected[op].float(), rtol=0, atol=_TOLERANCES[op])
+            if not agrees and op not in self._faults:
+                return {op: f"the {name} {op} kernel disagrees with the torch reference"}
+        return {}
+
+    def wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def __getattr__(self, op: str) -> Callable[..., None]:
+        return getattr(TwinBackend(), op) if op in self._faults else partial(self._launch, op)
+
+    def _launch(self, op: str, *arguments: Any) -> None:
+        self.wait()
+        self._last_op = op
+        self._report(self._faults, op)
+        getattr(self._backend, op)(*arguments)
+        self.wait()
 
 
 def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
@@ -75,12 +132,21 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
 def _run_cp_ops(backend: Backend, images: Tensor, factors: Tensor) -> _Results:
     shape, rank = image_shape(images), factors.shape[1]
     codes, errors = images.new_zeros(_COUNT, code_bytes(shape, rank)), factors.new_zeros(_COUNT)
-    decoded = torch.zeros_like(images)
-    backend.encode(images, recipe_for(shape, rank, _SWEEPS, images.device), codes, errors)
+    decoded, fitted = torch.zeros_like(images), torch.zeros_like(factors)
+    recipe = recipe_for(shape, rank, _SWEEPS, images.device)
+    backend.cp_als(images, recipe, fitted)
+    # Factors are not unique, so their fit is compared.
+    misfit = torch.einsum("nrc,nrh,nrw->nchw", fitted.split(list(shape), dim=2)) - images
+    backend.encode(images, recipe, codes, errors)
     backend.quantize(factors, shape, codes)
     backend.reconstruct(codes, None, decoded)
-    batch = _run_batch(backend, images, codes.flatten(), Decoder(rank), ends_bytes=0)
-    return {"encode": errors, "quantize": codes, "reconstruct": decoded, "batch": batch}
+    return {
+        "cp_als": misfit.norm() / images.float().norm(),
+        "encode": errors,
+        "quantize": codes,
+        "reconstruct": decoded,
+        "batch": _run_batch(backend, images, codes.flatten(), Decoder(rank), ends_bytes=0),
+    }
 
 
 def _run_sparse_ops(backend: Backend, images: Tensor) -> _Results:

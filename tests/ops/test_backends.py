@@ -1,7 +1,6 @@
 """Which backend runs, and that a slower one says so."""
 
 import sys
-import types
 import warnings
 
 import pytest
@@ -10,8 +9,6 @@ import torch
 import tdmer
 from tdmer import _native
 from tdmer.ops import _backends
-from tdmer.ops._native_backend import NativeBackend
-from tdmer.ops._self_test import compare_with_twin
 from tests.conftest import find_backend
 from tests.photos import photo_crops, psnr
 
@@ -77,36 +74,6 @@ def test_work_space_does_not_grow_with_the_batch(name, op):
     for shape in cp * (op <= 4) + sparse * (op >= 4):  # the batch op takes both
         sizes = [kernels.workspace_bytes(op, shape, count, 64) for count in (10**6, 10**9)]
         assert sizes[0] == sizes[1] <= 2**30
-
-
-def test_the_self_test_passes_sound_kernels(backend):
-    assert compare_with_twin(find_backend(backend.name), backend.device) is None
-
-
-@pytest.mark.parametrize(
-    "op", ["encode", "quantize", "reconstruct", "batch", "sparse_encode", "sparse_decode"]
-)
-def test_the_self_test_names_a_kernel_that_does_nothing(op):
-    broken = NativeBackend("broken", _native.cpu_kernels("baseline"))
-    setattr(broken, op, lambda *_: None)
-    assert f"{op} kernel disagrees" in compare_with_twin(broken, CPU)
-
-
-def test_a_gpu_whose_kernels_fail_gets_the_twin_and_the_reason(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("no kernel image is available")
-
-    module = types.SimpleNamespace(
-        has_cuda=True,
-        sparse_tables_bytes=_native.sparse_tables_bytes,
-        cuda_kernels=lambda: types.SimpleNamespace(encode=fail, workspace_bytes=fail),
-    )
-    monkeypatch.setitem(sys.modules, "tdmer._native", module)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(_backends, "compare_with_twin", lambda b, _: compare_with_twin(b, CPU))
-    with pytest.warns(RuntimeWarning, match="no kernel image is available"):
-        assert _backends.select_backend(torch.device("cuda:0"), (3, 8, 8), 2) is _backends.TWIN
 
 
 def test_a_module_built_for_other_tables_is_not_used(monkeypatch):

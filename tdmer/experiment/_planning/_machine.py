@@ -7,7 +7,7 @@ import torch
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._processes import local_rank
 from tdmer.models import is_cifar_resnet
-from tdmer.ops import CPU_LEVELS, backend_name
+from tdmer.ops import CPU_LEVELS, backend_name, why_no_gpu
 
 MOST_DEFAULT_WORKERS = 8
 
@@ -27,6 +27,8 @@ def find_device(name: str) -> torch.device:
     if device.index is not None and local_rank() is not None:
         raise SettingsError(f"several processes cannot share {name}; use --device cuda")
     index = device.index or local_rank() or 0
+    if reason := why_no_gpu():
+        raise SettingsError(f"there is no device 'cuda:{index}': {reason}. Try --device cpu")
     if index >= torch.cuda.device_count():
         raise SettingsError(
             f"there is no device 'cuda:{index}': torch sees {torch.cuda.device_count()} GPUs; "
