@@ -23,16 +23,19 @@ from tdmer.experiment import (
     launch,
     make_plan,
     refuse_download,
+    running_on,
 )
 from tdmer.tools import printable
 
 
 def perform(settings: Settings, *, overwrite: bool, dry_run: bool, quiet: bool = False) -> Results:
     _check_folder(settings.folder())
-    with join_processes(find_device(settings.device)) as processes:
+    device = find_device(settings.device)
+    with join_processes(device) as processes:
         console = make_console(quiet=quiet or not processes.leads)
         if dry_run:
-            return _dry_run(console, settings, processes)
+            with running_on(device, settings.deterministic):
+                return _dry_run(console, settings, processes)
         return _train(console, settings, processes, overwrite)
 
 

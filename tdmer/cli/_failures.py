@@ -16,6 +16,7 @@ USER_ERROR = 2
 _SHARED_MEMORY = re.compile(r"out of shared memory|unable to [\w ()]+ file </torch_")
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*?\) (is killed by signal: [\w ]+|exited)")
 _GPU_MEMORY = re.compile(r"CUDA.*out of memory|CU(BLAS|DNN|SOLVER)_STATUS_\w*ALLOC\w*_FAILED")
+_NOT_REPEATABLE = re.compile(r"(.+?) does not have a deterministic implementation")
 _HOST_MEMORY = re.compile(
     r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory|could not create a primitive$"
 )
@@ -53,6 +54,12 @@ def explain(error: Exception, command: str) -> Failure | None:
             f"a process that reads images {death[1].replace('is ', 'was ', 1)}, usually for lack "
             "of memory; lower --workers, even to 0, and repeat the command",
             1,
+        )
+    if operation := _NOT_REPEATABLE.match(text):
+        return Failure(
+            f"torch has no deterministic form of {operation[1]}; "
+            "use another network, or start again without --deterministic",
+            USER_ERROR,
         )
     if isinstance(error, torch.OutOfMemoryError) or _GPU_MEMORY.search(text):
         return Failure(f"the GPU ran out of memory; {remedy}, or use --device cpu", USER_ERROR)

@@ -3,6 +3,7 @@
 The names below are for the other packages of tdmer. They may change in any release.
 """
 
+from tdmer.experiment._device import running_on
 from tdmer.experiment._errors import DivergenceError, SettingsError, require_known
 from tdmer.experiment._launch import launch
 from tdmer.experiment._loading import load_settings

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tdmer.data import DataError
+from tdmer.experiment._device import running_on
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning import (
     Plan,
     as_chosen_earlier,
     complete_plan,
+    find_device,
     make_plan,
     open_request,
 )
@@ -34,6 +36,17 @@ def launch(
 
     Runs that name one folder as `first_tasks` train an identical first task once.
     """
+    with running_on(find_device(settings.device), settings.deterministic):
+        return _launch(settings, processes, watch, overwrite, first_tasks)
+
+
+def _launch(
+    settings: Settings,
+    processes: ProcessGroup,
+    watch: Watch,
+    overwrite: bool,
+    first_tasks: Path | None,
+) -> Results:
     folder = RunFolder(settings.folder())
     # A mistake in the settings must neither make a folder nor cost an earlier run.
     is_fresh = overwrite or not processes.from_leader(folder.path.is_dir)

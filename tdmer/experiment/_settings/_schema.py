@@ -415,6 +415,12 @@ class Schema:
         earlier="fp32",
         label="{}",
     )
+    deterministic: bool = setting(
+        False,
+        "Run",
+        "Use only repeatable algorithms, so that a run on a GPU repeats and resumes exactly",
+        Role.NO_EFFECT | Role.NOT_INHERITED | Role.ADDED_LATER,
+    )
     compile: bool = setting(
         False, "Run", "Pass each stage's step through torch.compile", Role.UNRECORDED
     )

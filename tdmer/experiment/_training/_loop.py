@@ -47,7 +47,7 @@ class StageTrainer:
         stage.network.requires_grad_(False)
         for parameter in self._parameters:
             parameter.requires_grad_(True)
-        if device.type == "cuda":
+        if device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
             torch.backends.cudnn.benchmark = True  # a stage has only two shapes of batch
         self.optimizer = self._stage.schedule.optimizer(self._parameters)
 
