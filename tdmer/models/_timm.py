@@ -1,11 +1,14 @@
 """Any model of the timm library as a backbone. timm is slow to import, so that waits for use."""
 
 import difflib
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from tdmer.models._padded_pools import ChannelsFirstPools
 
 
 class TimmBackbone(nn.Module):
@@ -31,8 +34,9 @@ class TimmBackbone(nn.Module):
             name, pretrained=pretrained, num_classes=0, in_chans=image_shape[0], **size
         )
         # `num_features` is the wrong width for models with a layer after the pool.
-        with torch.no_grad():
+        with torch.no_grad(), ChannelsFirstPools() as pools:
             self.feature_size = self.network.eval()(torch.zeros(1, *image_shape)).shape[1]
+        self.has_padded_pools = pools.was_needed
         self.has_batch_norm = any(isinstance(module, _BatchNorm) for module in self.modules())
         self.train()
 
@@ -41,7 +45,9 @@ class TimmBackbone(nn.Module):
             # Transformers cannot reshape an empty batch. A blank image is harmless in its place,
             # except to BatchNorm's statistics.
             return self.network(images.new_zeros(1, *images.shape[1:]))[:0]
-        return self.network(images)
+        is_at_risk = self.has_padded_pools and not images.is_cpu and torch.is_grad_enabled()
+        with ChannelsFirstPools() if is_at_risk else nullcontext():
+            return self.network(images)
 
 
 def check_timm_model(name: str, image_shape: tuple[int, int, int], pretrained: bool) -> None:
