@@ -128,7 +128,9 @@ def _try_nvcc(nvcc: str) -> CudaBuild:
         (source := Path(folder, "trial.cu")).write_text(_TRIAL)
         trial = _run(nvcc, "-std=c++17", *host, "-c", str(source), "-o", f"{folder}/trial.o")
     if trial.returncode:
-        error = re.search(r"(?:error|fatal)\s*: (?:#error (?:-- )?)?(.*?)(?:! The|$)", trial.stdout, re.M)
+        error = re.search(
+            r"(?:error|fatal)\s*: (?:#error (?:-- )?)?(.*?)(?:! The|$)", trial.stdout, re.M
+        )
         return CudaBuild(
             why_not=f"{name} cannot use the host compiler ({error[1] if error else 'it failed'}), "
             "so name one that it supports in CUDAHOSTCXX"
