@@ -19,6 +19,7 @@ from tdmer._sweep._submitit import (
     LocalSubmission,
     find_in_queue,
     import_submitit,
+    needs_gpu,
     slurm_executor,
     slurm_parameters,
     submit_arrays,

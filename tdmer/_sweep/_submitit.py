@@ -2,18 +2,20 @@
 
 import io
 import os
+import re
 import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tdmer._sweep._job import Job, Work, python_command
+from tdmer._sweep._runs import SweepRun
 from tdmer._sweep._state import LOG_FILE
-from tdmer.experiment import SettingsError, require_known
+from tdmer.experiment import AUTO, RunFolder, SettingsError, require_known
 
 _SUBMITIT_FOLDER = ".submitit"
 _JOB_ID_FILE = ".slurm-job"
@@ -26,6 +28,7 @@ _TYPES = {
     **dict.fromkeys(("setup", "teardown", "srun_args"), list),
     "additional_parameters": dict,
 }
+_NO_SUCH_NODE = re.compile("gres|node configuration")  # in sbatch's complaints
 _TYPE_NAMES = {int: "a whole number", list: "a list of texts", dict: "a table"}
 
 
@@ -131,8 +134,25 @@ def _check_parameter(key: str, name: str, value: Any) -> None:
         raise SettingsError(f"{key} in [slurm] must be 1, since a sweep's run is one process")
 
 
-def slurm_executor(folder: Path, table: Mapping[str, Any]) -> Any:
-    parameters = slurm_parameters(table)
+def needs_gpu(run: SweepRun) -> bool:
+    """`auto` asks for one, unless the run began on a CPU and so could not resume on a GPU."""
+    if run.settings.device == AUTO:
+        with suppress(SettingsError):  # the job will report a damaged checkpoint
+            if checkpoint := RunFolder(run.folder).read_checkpoint():
+                return checkpoint.config["device"] != "cpu"
+    return not run.settings.device.startswith("cpu")
+
+
+def _with_gpu(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Asks for one GPU, unless the table makes its own request. Every cluster knows `gres`."""
+    given = parameters | parameters["additional_parameters"]
+    if any(re.match(r"(num_)?gpus|[gt]res(?!.flags)", name) for name in given):
+        return parameters
+    return parameters | {"gres": "gpu:1"}
+
+
+def slurm_executor(folder: Path, table: Mapping[str, Any], on_gpu: bool) -> Any:
+    parameters = _with_gpu(slurm_parameters(table)) if on_gpu else slurm_parameters(table)
     if "%" in str(folder.absolute()):
         raise SettingsError(f"Slurm reads the % in {folder} as a pattern; choose another --out")
     try:
@@ -158,7 +178,11 @@ def submit_arrays(executor: Any, work: Work, jobs: Sequence[Job]) -> list[str]:
             with redirect_stderr(io.StringIO()):  # it prints sbatch's complaint, then raises it
                 submitted = executor.submit_array([Submission(work, job) for job in part])
         except import_submitit().core.utils.FailedJobError as error:
-            raise SettingsError(f"Slurm refused the jobs: {error}") from error
+            may_lack_gpu = "gres" in executor.parameters and _NO_SUCH_NODE.search(str(error))
+            hint = "; name a partition with GPUs in [slurm], or add --device cpu"
+            raise SettingsError(
+                f"Slurm refused the jobs: {str(error).strip()}{hint if may_lack_gpu else ''}"
+            ) from error
         for job, slurm_job in zip(part, submitted, strict=True):
             job.folder.mkdir(exist_ok=True)
             (job.folder / _JOB_ID_FILE).write_text(slurm_job.job_id)

@@ -31,6 +31,7 @@ from tdmer._sweep import (
     hold_contests,
     import_submitit,
     list_runs,
+    needs_gpu,
     read_failure,
     read_state,
     read_sweep_file,
@@ -180,15 +181,16 @@ def _run_here(
 
 
 def _submit(runs: Sequence[SweepRun], folder: Path, table: Values) -> None:
-    executor = slurm_executor(folder, table)
+    executors = {on_gpu: slurm_executor(folder, table, on_gpu) for on_gpu in (True, False)}
     if pending := _pending(runs):
         _prepare(pending, folder)
         with FileLock(folder / SWEEP_LOCK):  # or two commands could both find a run unqueued
-            jobs = [
-                Job(run.preset, run.values | {"out": str(run.folder)}) for run in _pending(runs)
-            ]
-            for array in submit_arrays(executor, work, jobs):
-                _say(f"Submitted Slurm job {array}; `scancel {array}` stops it")
+            jobs: dict[bool, list[Job]] = {on_gpu: [] for on_gpu in executors}
+            for run in _pending(runs):
+                jobs[needs_gpu(run)].append(Job(run.preset, run.values | {"out": str(run.folder)}))
+            for on_gpu, executor in executors.items():
+                for array in submit_arrays(executor, work, jobs[on_gpu]):
+                    _say(f"Submitted Slurm job {array}; `scancel {array}` stops it")
 
 
 def _prepare(pending: Sequence[SweepRun], folder: Path) -> None:

@@ -76,8 +76,8 @@ def test_reports_do_not_set_deterministic_runs_apart():
 
 def test_a_users_learner_keeps_its_own_option_of_that_name(monkeypatch):
     class Own(LEARNERS["icarl"]):
-        def __init__(self, make_backbone, deterministic=True):
-            super().__init__(make_backbone)
+        def __init__(self, setup, deterministic=True):
+            super().__init__(setup)
 
     monkeypatch.setitem(LEARNERS, "own", Own)
     settings = tiny_settings(learner="own")

@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from tdmer.experiment._store._folder import RunFolder
+from tests.experiment.tiny import Stop, StopAtEpoch, run_in
 
 SLURM = """
 [slurm]
@@ -63,6 +65,49 @@ def test_slurm_gets_one_array_of_jobs_that_requeue(cli, write_sweep, fake_comman
     assert (job.values["seed"], job.values["device"], delayed._timeout_countdown) == (3, "cuda", 7)
     assert job.first_tasks == Path("runs/s/.first-tasks")
     assert delayed._checkpoint_function().function.job == job
+
+
+def gpu_requests(job):
+    script = Path(f"runs/s/.submitit/{job}_submission.sh").read_text().splitlines()
+    return [line.removeprefix("#SBATCH --") for line in script if re.match("#SBATCH.*gpu", line)]
+
+
+@pytest.mark.parametrize(
+    ("device", "table", "requests"),
+    [
+        ("auto", "", ["gres=gpu:1"]),
+        ("cuda", "cpus_per_task = 2", ["gres=gpu:1"]),
+        ("cpu", "", []),
+        ("cuda", "gpus_per_task = 1", ["gpus-per-task=1"]),
+        ("auto", 'gres = "gpu:a100:1"', ["gres=gpu:a100:1"]),
+        ("auto", "additional_parameters = { gpus = 2 }", ["gpus=2"]),
+    ],
+)
+def test_a_job_asks_for_one_gpu_by_default(cli, write_sweep, fake_command, device, table, requests):
+    write_sweep(f"[grid]\nseed = [1]\n[slurm]\n{table}")
+    assert cli(f"sweep s.toml --executor slurm --device {device}")[0] == 0
+    assert gpu_requests(41) == requests
+
+
+def test_a_run_that_began_on_a_cpu_asks_for_no_gpu(cli, write_sweep, fake_command):
+    write_sweep("[grid]\nseed = [1]")
+    name = cli("sweep s.toml --dry-run")[1].split()[1]
+    with pytest.raises(Stop):
+        run_in(
+            Path("runs/s", name),
+            StopAtEpoch(2),
+            checkpoint_every=0,
+            dataset="folder",
+            data="patches",
+        )
+    assert cli("sweep s.toml --executor slurm --device auto")[0] == 0
+    assert gpu_requests(41) == []
+
+
+def test_a_cluster_without_gpus_gets_a_hint(cli, write_sweep, fake_command):
+    write_sweep("[grid]\nseed = [1]")
+    fake_command("sbatch", "echo 'Invalid generic resource (gres) specification' >&2; exit 1")
+    assert "add --device cpu" in cli("sweep s.toml --executor slurm --device auto")[2]
 
 
 def test_queued_and_running_jobs_are_not_submitted_again(cli, write_sweep, fake_command):
