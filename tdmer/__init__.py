@@ -24,7 +24,16 @@ from tdmer.codecs import (
     register_codec,
 )
 from tdmer.memory import ReplayMemory, load
-from tdmer.ops import Augment, CPFactors, Draws, QuantizedFactors, cp_als, quantize, reconstruct
+from tdmer.ops import (
+    Augment,
+    CPFactors,
+    Draws,
+    QuantizedFactors,
+    cp_als,
+    parafac,
+    quantize,
+    reconstruct,
+)
 
 __version__ = "0.1.0"
 
@@ -87,6 +96,7 @@ __all__ = [
     "cp_als",
     "load",
     "load_model",
+    "parafac",
     "quantize",
     "reconstruct",
     "register_codec",

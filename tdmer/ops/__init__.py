@@ -35,9 +35,28 @@ from tdmer.ops._layout import (
     image_shape,
 )
 from tdmer.ops._native_backend import is_native_shape
+from tdmer.ops._parafac.api import (
+    as_float_tensors,
+    check_finite,
+    decode_float_cp,
+    encode_float_cp,
+    float_batch,
+    float_code_bytes,
+    parafac,
+)
+from tdmer.ops._parafac.layout import check_tensor_shape, raw_float_bytes
 from tdmer.ops._residual_chain import Unit, infer_chain, train_chain
 from tdmer.ops._sparse.codes import decode_sparse, encode_sparse
 from tdmer.ops._sparse.tables import VERSION
 from tdmer.ops._transforms import Transform, TransformKind, named_transform
 
-__all__ = ["Augment", "CPFactors", "Draws", "QuantizedFactors", "cp_als", "quantize", "reconstruct"]
+__all__ = [
+    "Augment",
+    "CPFactors",
+    "Draws",
+    "QuantizedFactors",
+    "cp_als",
+    "parafac",
+    "quantize",
+    "reconstruct",
+]

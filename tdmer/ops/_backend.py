@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tdmer.ops._layout import Batch, BatchInputs, ImageShape, Spans, SparseDecoded
+from tdmer.ops._parafac.layout import FloatBatchInputs
 from tdmer.ops._recipe import Recipe
 
 
@@ -35,3 +36,10 @@ class Backend(Protocol):
     def policy(
         self, images: Tensor, transforms: Tensor, scale: list[float], bias: list[float], out: Tensor
     ) -> None: ...
+
+    def parafac(
+        self, tensors: Tensor, recipe: Recipe, tolerance: float, out: Tensor, errors: Tensor
+    ) -> None:
+        """`out` takes factors, or codes if it is uint8."""
+
+    def float_batch(self, inputs: FloatBatchInputs, out: Batch) -> None: ...

@@ -48,6 +48,10 @@ def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backen
     )
 
 
+def select_float_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:
+    return TWIN
+
+
 def backend_name(device: torch.device | str) -> str:
     return backend_on(torch.device(device)).name
 

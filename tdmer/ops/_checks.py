@@ -44,7 +44,7 @@ def as_images(images: Any) -> Tensor:
             "needed. Use images.permute(0, 3, 1, 2), or transpose(0, 3, 1, 2) in NumPy."
         )
     check_image_shape(shape[1:])
-    return images if isinstance(images, Tensor) else _from_numpy(images)
+    return images if isinstance(images, Tensor) else from_numpy(images)
 
 
 def check_image_shape(shape: Sequence[int]) -> ImageShape:
@@ -141,7 +141,7 @@ def _check_range(value: float, name: str, low: float, high: float | None) -> flo
     return value
 
 
-def _from_numpy(array: np.ndarray) -> Tensor:
+def from_numpy(array: np.ndarray) -> Tensor:
     """Shares the array's memory unless it is read-only or reversed, which torch cannot express."""
     shareable = array.flags.writeable and min(array.strides) >= 0
     return torch.from_numpy(array if shareable else array.copy())

@@ -16,18 +16,21 @@ from tdmer.ops._twin_backend import pieces, precision_on
 
 @dataclass(frozen=True, eq=False)
 class CPFactors:
-    """The floating-point CP factors of N images, with R components each.
+    """The floating-point CP factors of N images or other tensors, with R components each.
 
-    `cp_als` returns this class. Its length is N. Item i is image i's `(weights, [A, B, C])`, the
-    form that TensorLy uses.
+    `parafac` and `cp_als` return this class. Its length is N. Item i is tensor i's
+    `(weights, [A, B, C])`, the form that TensorLy uses.
 
     Args:
         weights: A float tensor of shape (N, R), with the weight of each component.
         factors: Three float tensors, of shapes (N, C, R), (N, H, R) and (N, W, R).
+        errors: From `parafac`, each tensor's relative error ‖x − fit‖ / ‖x‖, of shape (N,). A
+            tensor of zeros has the error 0. The default is None.
     """
 
     weights: Tensor  # (N, R)
     factors: Sequence[Tensor]  # (N, C, R), (N, H, R) and (N, W, R)
+    errors: Tensor | None = None  # (N,)
 
     def __post_init__(self) -> None:
         shapes = [tuple(factor.shape) for factor in self.factors]
@@ -49,6 +52,13 @@ class CPFactors:
     def image_shape(self) -> ImageShape:
         """The shape (C, H, W) of the images that the factors describe."""
         return check_image_shape([factor.shape[1] for factor in self.factors])
+
+    def to_tensor(self) -> Tensor:
+        """The float tensors of shape (N, C, H, W) that the factors describe."""
+        a, b, c = self.factors
+        pairs = (b[:, :, None] * c[:, None]).flatten(1, 2)
+        with torch.autocast(a.device.type, enabled=False):
+            return ((a * self.weights[:, None]) @ pairs.mT).unflatten(2, (b.shape[1], c.shape[1]))
 
     def __len__(self) -> int:
         return len(self.weights)

@@ -5,13 +5,20 @@ is checked here. Each op's fake is the function that checks its inputs and alloc
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tdmer.ops._backends import backend_on, select_backend
-from tdmer.ops._checks import check_image_shape, check_integer, check_rank, check_sweeps
+from tdmer.ops._backends import TWIN, backend_on, select_backend, select_float_backend
+from tdmer.ops._checks import (
+    check_image_shape,
+    check_integer,
+    check_number,
+    check_rank,
+    check_sweeps,
+)
 from tdmer.ops._layout import (
     CLASS_COLUMNS,
     CROP_COLUMNS,
@@ -27,6 +34,8 @@ from tdmer.ops._layout import (
     image_shape,
 )
 from tdmer.ops._native_backend import OUTPUT_TYPES
+from tdmer.ops._parafac.layout import FLOATS, NATIVE_FLOATS, FloatBatchInputs, check_tensor_shape
+from tdmer.ops._parafac.recipe import MAX_SEED, float_recipe_for
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._sparse import format as sparse
 from tdmer.ops._transforms import POLICY_CHANNELS, Transform
@@ -186,6 +195,16 @@ def _new_channels_last(like: Tensor, count: int, shape: ImageShape, dtype: torch
     return like.new_empty_strided((count, *shape), strides, dtype=dtype)
 
 
+def _check_store(arena: Tensor, classes: Tensor, stored: int, rank: int, index: Tensor) -> None:
+    _expect("arena", arena, torch.uint8, [None], arena)
+    _expect("classes", classes, torch.int64, [None, CLASS_COLUMNS], arena)
+    _expect("index", index, torch.int64, [None], arena)
+    if stored < 0:
+        raise ValueError(f"stored must be at least 0, not {stored}.")
+    if rank != 0:
+        check_rank(rank)
+
+
 def _allocate_batch(
     arena: Tensor,
     classes: Tensor,
@@ -202,9 +221,7 @@ def _allocate_batch(
     size: list[int],
     dtype: torch.dtype,
 ) -> Batch:
-    _expect("arena", arena, torch.uint8, [None], arena)
-    _expect("classes", classes, torch.int64, [None, CLASS_COLUMNS], arena)
-    _expect("index", index, torch.int64, [None], arena)
+    _check_store(arena, classes, stored, rank, index)
     _expect("new images", new_images, torch.uint8, [None] * 4, arena)
     _expect("new labels", new_labels, torch.int64, [new_images.shape[0]], arena)
     count, (channels, _, _) = index.shape[0], check_image_shape(new_images.shape[1:])
@@ -212,17 +229,12 @@ def _allocate_batch(
         _expect("crops", crops, torch.int32, [count, CROP_COLUMNS], arena)
     if brightness is not None:
         _expect("brightness", brightness, torch.float32, [count], arena)
-    if stored < 0:
-        raise ValueError(f"stored must be at least 0, not {stored}.")
-    if rank != 0:
-        check_rank(rank)
     if inverse_step != 0:
         _check_inverse_step(inverse_step)
     if rank and inverse_step:
         raise ValueError("rank and inverse_step name two codecs. Set one of them to 0.")
     _check_normalisation(scale, bias, channels)
-    if dtype not in OUTPUT_TYPES:
-        raise TypeError(f"dtype must be one of {', '.join(map(str, OUTPUT_TYPES))}, not {dtype}.")
+    _expect_type("dtype", dtype, OUTPUT_TYPES)
     images = _new_channels_last(arena, count, check_image_shape([channels, *size]), dtype)
     return Batch(images, index.new_empty(count), index.new_empty(count, dtype=torch.int8))
 
@@ -263,6 +275,79 @@ def _run_policy(
     return out
 
 
+def _expect_type(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {dtype}.")
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """With its strides kept, and any lazy negation carried out."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor.resolve_neg()
+
+
+def _allocate_parafac(
+    as_codes: bool, tensors: Tensor, rank: int, sweeps: int, tolerance: float, seed: int
+) -> tuple[Tensor, Tensor]:
+    _expect_type("tensors", tensors.dtype, NATIVE_FLOATS if as_codes else FLOATS)
+    count, shape = tensors.shape[0], check_tensor_shape(tensors.shape[1:])
+    check_rank(rank)
+    check_sweeps(sweeps)
+    check_number(tolerance, "tolerance", 0, 1)
+    check_integer(seed, "seed", 0, MAX_SEED)
+    errors = tensors.new_empty(count, dtype=torch.promote_types(tensors.dtype, torch.float32))
+    if as_codes:
+        return tensors.new_empty(count, code_bytes(shape, rank), dtype=torch.uint8), errors
+    return errors.new_empty(count, rank, sum(shape)), errors
+
+
+def _run_parafac(
+    as_codes: bool, tensors: Tensor, rank: int, sweeps: int, tolerance: float, seed: int
+) -> tuple[Tensor, Tensor]:
+    out, errors = _allocate_parafac(as_codes, tensors, rank, sweeps, tolerance, seed)
+    if tensors.shape[0]:
+        shape, device = image_shape(tensors), tensors.device
+        is_double = tensors.dtype == torch.float64
+        backend = TWIN if is_double else select_float_backend(device, shape, rank)
+        recipe = float_recipe_for(shape, rank, sweeps, seed, device)
+        backend.parafac(_aligned(tensors.detach()), recipe, tolerance, out, errors)
+    return out, errors
+
+
+def _allocate_float_batch(
+    arena: Tensor,
+    classes: Tensor,
+    stored: int,
+    rank: int,
+    index: Tensor,
+    new_tensors: Tensor,
+    new_labels: Tensor,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> Batch:
+    _check_store(arena, classes, stored, rank, index)
+    _expect_type("dtype", dtype, NATIVE_FLOATS)
+    _expect_type("new tensors", new_tensors.dtype, NATIVE_FLOATS)
+    _expect("new tensors", new_tensors, new_tensors.dtype, [None] * 4, arena)
+    _expect("new labels", new_labels, torch.int64, [new_tensors.shape[0]], arena)
+    count, shape = index.shape[0], check_tensor_shape(new_tensors.shape[1:])
+    if channels_last:
+        tensors = _new_channels_last(arena, count, shape, dtype)
+    else:
+        tensors = arena.new_empty(count, *shape, dtype=dtype)
+    return Batch(tensors, index.new_empty(count), index.new_empty(count, dtype=torch.int8))
+
+
+def _run_float_batch(*arguments: Any) -> Batch:
+    out = _allocate_float_batch(*arguments)
+    arena, classes, stored, rank, index, new_tensors, new_labels, _, _ = arguments
+    if index.shape[0]:
+        shape, new_tensors = image_shape(new_tensors), _aligned(new_tensors.detach())
+        store = Store(_dense(arena), _dense(classes), stored, shape, Decoder(rank))
+        inputs = FloatBatchInputs(store, _dense(index), new_tensors, _dense(new_labels))
+        select_float_backend(arena.device, shape, rank).float_batch(inputs, out)
+    return out
+
+
 cp_als = _register(
     "cp_als(Tensor images, int rank, int sweeps) -> Tensor", _run_cp_als, _allocate_cp_als
 )
@@ -300,5 +385,22 @@ policy = _register(
     _run_policy,
     _allocate_policy,
 )
-# Random numbers are data, so no gradient flows back to them.
-_library.impl("batch", torch.library.fallthrough_kernel, "Autograd")
+parafac, parafac_encode = (
+    _register(
+        f"{name}(Tensor tensors, int rank, int sweeps, float tolerance, int seed)"
+        " -> (Tensor, Tensor)",
+        partial(_run_parafac, as_codes),
+        partial(_allocate_parafac, as_codes),
+    )
+    for name, as_codes in (("parafac", False), ("parafac_encode", True))
+)
+float_batch = _register(
+    "float_batch(Tensor arena, Tensor classes, SymInt stored, int rank, Tensor index,"
+    " Tensor new_tensors, Tensor new_labels, ScalarType dtype, bool channels_last)"
+    " -> (Tensor, Tensor, Tensor)",
+    _run_float_batch,
+    _allocate_float_batch,
+)
+# Random numbers and stored tensors are data, so no gradient flows back to them.
+for _name in ("batch", "parafac", "parafac_encode", "float_batch"):
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -16,6 +16,8 @@ from tdmer.ops._layout import (
     code_rank,
     image_shape,
 )
+from tdmer.ops._parafac import twin_batch, twin_fit
+from tdmer.ops._parafac.layout import FloatBatchInputs
 from tdmer.ops._recipe import Recipe
 from tdmer.ops._sparse import twin_read, twin_write
 from tdmer.ops._sparse.format import padded_shape
@@ -98,6 +100,21 @@ class TwinBackend:
     ) -> None:
         for piece in pieces(len(images), image_shape(images), 0):
             _twin_policy.policy(images[piece], transforms[piece], scale, bias, out[piece])
+
+    def parafac(
+        self, tensors: Tensor, recipe: Recipe, tolerance: float, out: Tensor, errors: Tensor
+    ) -> None:
+        precision = precision_on(tensors.device)
+        for piece in pieces(len(tensors), image_shape(tensors), len(recipe.start)):
+            errors[piece] = twin_fit.parafac(
+                tensors[piece], recipe, tolerance, out[piece], precision
+            )
+
+    def float_batch(self, inputs: FloatBatchInputs, out: Batch) -> None:
+        for piece in pieces(len(inputs.positions), inputs.store.shape, inputs.store.decoder.rank):
+            some = inputs._replace(positions=inputs.positions[piece])
+            part = Batch(*(tensor[piece] for tensor in out))
+            twin_batch.float_batch(some, part, precision_on(out.images.device))
 
 
 def _in_whole_tiles(images: Tensor) -> ImageShape:

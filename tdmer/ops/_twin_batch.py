@@ -66,7 +66,7 @@ def _gather(inputs: BatchInputs, out: Batch, precision: torch.dtype) -> Tensor:
     ):
         if not 0 < size <= len(store.arena):
             continue
-        found, data = _read(store, is_stored & wanted, offset, number, size)
+        found, data = read_records(store, is_stored & wanted, offset, number, size)
         if kind == KIND_CODED:
             data = _twin_cp.reconstruct(data, store.shape, precision)
         images[found] = data.view(-1, *store.shape)
@@ -98,7 +98,7 @@ def _find_varying(
     return places[fits], Spans(store.arena, (offset + starts)[fits], (offset + stops)[fits])
 
 
-def _read(
+def read_records(
     store: Store, wanted: Tensor, offset: Tensor, number: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
     """Which of the wanted records lie inside the arena, and their bytes."""

@@ -9,6 +9,7 @@ import torch
 import tdmer
 from tdmer import _native
 from tdmer.ops import _backends
+from tdmer.ops._native_backend import _POLICY
 from tests.conftest import find_backend
 from tests.marks import mostly_exhaustive
 from tests.photos import photo_crops, psnr

@@ -1,0 +1,1 @@
+"""CP decomposition of float tensors: the fit, its 8-bit codes, and batches made from them."""

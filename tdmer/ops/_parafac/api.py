@@ -1,0 +1,214 @@
+"""Float tensors to factors or codes, and codes back to tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tdmer.ops import _library
+from tdmer.ops._checks import (
+    as_integers,
+    check_integer,
+    check_number,
+    check_positions,
+    check_rank,
+    check_sweeps,
+    from_numpy,
+)
+from tdmer.ops._factors import CPFactors
+from tdmer.ops._layout import (
+    CLASS_COLUMNS,
+    Decoder,
+    ImageShape,
+    Store,
+    code_bytes,
+    code_rank,
+    image_shape,
+)
+from tdmer.ops._parafac.layout import FLOATS, check_tensor_shape
+from tdmer.ops._parafac.recipe import DEFAULT_SWEEPS, DEFAULT_TOLERANCE, MAX_SEED
+
+_NAMED_TENSORS = 5  # in one error message
+
+
+def parafac(
+    tensors: Any,
+    rank: int,
+    sweeps: int | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+) -> CPFactors:
+    """Fit a CP decomposition to each float tensor of a batch by alternating least squares (ALS).
+
+    Any mode may be the longest, and values may be signed and of any scale. A tensor's fit depends
+    on neither the rest of the batch nor the thread count. No gradient flows through the fit.
+
+    Args:
+        tensors: A tensor or NumPy array of shape (N, I, J, K), on any device and with any strides.
+            float32, float16 and bfloat16 use the native kernels, and float64 uses plain torch.
+        rank: The number of components per tensor, from 1 to 1024.
+        sweeps: The limit on ALS sweeps, from 1 to 10,000. The default, None, means 100.
+        tolerance: A tensor's fit stops once five sweeps lower its squared error by less than this
+            share. The default, None, means 0.0001. With 0, every sweep runs.
+        seed: The seed of the random start, which all tensors share, from 0 to 2³² − 1.
+
+    Returns:
+        `CPFactors` on the tensors' device, with each tensor's relative error in `errors`. They are
+        float32, or float64 for float64 tensors. The weights are all 1, as in TensorLy's `parafac`.
+
+    Raises:
+        ValueError: A tensor holds NaN or infinity. The message gives its position.
+    """
+    tensors = as_float_tensors(tensors)
+    rows, errors = _library.parafac(tensors, *_fit_options(rank, sweeps, tolerance, seed))
+    check_finite(errors)
+    factors = [factor.mT for factor in rows.split(image_shape(tensors), dim=2)]
+    return CPFactors(rows.new_ones(rows.shape[:2]), factors, errors)
+
+
+def encode_float_cp(
+    tensors: Any,
+    rank: int,
+    sweeps: int | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    validate: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """uint8 (N, `float_code_bytes`) codes, and each tensor's float32 relative error after decoding.
+
+    The arguments are those of `parafac`, but float64 is rounded to float32, as codes decode to it.
+    A tensor with NaN or infinity raises a ValueError that names it. Without `validate`, its code
+    decodes to zeros and its error is NaN, and nothing waits for the device.
+    """
+    tensors = _at_most_float32(as_float_tensors(tensors))
+    codes, errors = _library.parafac_encode(tensors, *_fit_options(rank, sweeps, tolerance, seed))
+    if validate:
+        check_finite(errors)
+    return codes, errors
+
+
+def float_code_bytes(shape: ImageShape, rank: int) -> int:
+    """All the bytes of one code: per component, a bfloat16 weight and three 8-bit columns."""
+    return code_bytes(shape, rank)
+
+
+def decode_float_cp(
+    codes: Tensor,
+    shape: ImageShape,
+    index: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+) -> Tensor:
+    """(N, *shape) tensors for all codes, or for the int64 positions `index` on the codes' device.
+
+    `dtype` is float32, bfloat16 or float16. A position out of range gives zeros.
+    """
+    shape = check_tensor_shape(shape)
+    if codes.dim() != 2 or codes.shape[1] % code_bytes(shape, 1) or not codes.shape[1]:
+        raise ValueError(
+            f"Codes of {shape} tensors have the shape (N, rank · {code_bytes(shape, 1)}), "
+            f"not {tuple(codes.shape)}."
+        )
+    one_class = codes.new_zeros(1, CLASS_COLUMNS, dtype=torch.int64)
+    store = Store(codes.flatten(), one_class, len(codes), shape, Decoder(code_rank(codes, shape)))
+    index = torch.arange(len(codes), device=codes.device) if index is None else index
+    return float_batch(store, index, None, dtype, channels_last, validate=False)[0]
+
+
+def float_batch(
+    store: Store,
+    index: Any,
+    new: tuple[Any, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    validate: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Tensors, labels and kinds, as `batch` gives for images but with no augmentation.
+
+    The store's class table is that of `batch`. A raw exemplar takes `raw_float_bytes`, as
+    contiguous float16, and a coded one `float_code_bytes` at `store.decoder.rank`. Positions from
+    `store.stored` on address `new`, a pair of float tensors and labels. `dtype` is float32,
+    bfloat16 or float16. Without `validate`, a position out of range gives zeros with label and
+    kind -1, and nothing waits for the device.
+    """
+    new_tensors, new_labels = _check_new(new, store)
+    index = as_integers(index, "index")
+    if validate:
+        check_positions(index, store.stored + len(new_tensors))
+    tensors, labels, kinds = _library.float_batch(
+        store.arena,
+        store.classes,
+        store.stored,
+        store.decoder.rank,
+        index.to(store.arena.device),
+        new_tensors,
+        new_labels,
+        dtype,
+        channels_last,
+    )
+    return tensors, labels, kinds
+
+
+def as_float_tensors(tensors: Any) -> Tensor:
+    """A detached float (N, I, J, K) tensor with any strides. No layout is guessed or refused."""
+    if not isinstance(tensors, Tensor | np.ndarray):
+        raise TypeError(
+            f"tensors must be a torch tensor or a NumPy array, not {type(tensors).__name__}. "
+            "Stack them into one float (N, I, J, K) batch."
+        )
+    if tensors.dtype not in (FLOATS if isinstance(tensors, Tensor) else ("f2", "f4", "f8")):
+        raise TypeError(
+            f"tensors must be float32, float16, bfloat16 or float64, not {tensors.dtype}. "
+            "Convert them with .float(), or astype('float32') in NumPy."
+        )
+    if tensors.ndim != 4:
+        raise ValueError(
+            f"tensors must have the shape (N, I, J, K), not {tuple(tensors.shape)}. "
+            "Use tensors[None] for a single tensor."
+        )
+    check_tensor_shape(tensors.shape[1:])
+    return tensors.detach() if isinstance(tensors, Tensor) else from_numpy(tensors)
+
+
+def check_finite(errors: Tensor, first: int = 0) -> None:
+    """Raise for the tensors whose error is NaN, numbered from `first`. It waits for the device."""
+    if bad := (errors.isnan().nonzero().flatten() + first).tolist():
+        named = ", ".join(map(str, bad[:_NAMED_TENSORS]))
+        rest = f" and {len(bad) - _NAMED_TENSORS:,} more" if len(bad) > _NAMED_TENSORS else ""
+        subject = f"Tensor {named} holds" if len(bad) == 1 else f"Tensors {named}{rest} hold"
+        raise ValueError(
+            f"{subject} NaN or infinity. Replace such values, for example with torch.nan_to_num."
+        )
+
+
+def _fit_options(rank: Any, sweeps: Any, tolerance: Any, seed: Any) -> tuple[int, int, float, int]:
+    return (
+        check_rank(rank),
+        DEFAULT_SWEEPS if sweeps is None else check_sweeps(sweeps),
+        DEFAULT_TOLERANCE if tolerance is None else check_number(tolerance, "tolerance", 0, 1),
+        check_integer(seed, "seed", 0, MAX_SEED),
+    )
+
+
+def _at_most_float32(tensors: Tensor) -> Tensor:
+    return tensors.float() if tensors.dtype == torch.float64 else tensors
+
+
+def _check_new(new: tuple[Any, Any] | None, store: Store) -> tuple[Tensor, Tensor]:
+    if new is None:
+        nothing = store.arena.new_empty(0, *store.shape, dtype=torch.float32)
+        return nothing, store.classes.new_empty(0)
+    if not isinstance(new, tuple | list) or len(new) != 2:
+        raise TypeError("new must be a pair: new=(tensors, labels).")
+    tensors, labels = as_float_tensors(new[0]), as_integers(new[1], "labels")
+    if image_shape(tensors) != tuple(store.shape):
+        raise ValueError(
+            f"The new tensors have the shape {image_shape(tensors)}, but the exemplars have "
+            f"{tuple(store.shape)}. Make them match."
+        )
+    if len(labels) != len(tensors):
+        raise ValueError(
+            f"There are {len(tensors)} new tensors but {len(labels)} labels. Give one each."
+        )
+    return _at_most_float32(tensors), labels.to(store.arena.device)
