@@ -130,7 +130,10 @@ def _facts(contents: Contents) -> Iterator[tuple[str, str]]:
     yield "Bytes", f"{store.nbytes:,}"
     if len(store) and store.image_shape is not None:
         yield "Bytes an image", f"{store.nbytes / len(store):,.1f}"
-        yield "Ratio", f"{len(store) * store.codec._raw_bytes(store.image_shape) / store.nbytes:.2f}"
+        yield (
+            "Ratio",
+            f"{len(store) * store.codec._raw_bytes(store.image_shape) / store.nbytes:.2f}",
+        )
     if isinstance(store, ReplayMemory):
         share = "" if store.bytes_per_class is None else f" ({store.bytes_per_class:,} a class)"
         used = f", {store.nbytes / store.budget_bytes:.1%} used" if store.budget_bytes else ""

@@ -13,6 +13,7 @@ from tdmer.ops import (
     ImageShape,
     as_integers,
     batch,
+    float_batch,
     output_type,
     prepare,
     upload,
@@ -35,6 +36,9 @@ def batch_from(
     `found` has those codes, if the caller has looked them up.
     """
     store = arena.store(shape)
+    if arena.codec._stores_maps:
+        _refuse_augmentation(augment, draws)
+        return float_batch(store, index, new, dtype or torch.float32, True, validate)
     if not arena.has_other_codes:
         return batch(store, index, new, augment, draws, dtype, validate)
     dtype = output_type(augment, dtype)
@@ -46,3 +50,12 @@ def batch_from(
     labels[places] = upload(found.labels, device)
     kinds.index_fill_(0, places, KIND_CODED)
     return prepare(images, augment=augment, draws=draws, dtype=dtype), labels, kinds
+
+
+def _refuse_augmentation(augment: Augment | None, draws: Draws | None) -> None:
+    has_draws = draws is not None and (draws.crops is not None or draws.brightness is not None)
+    if has_draws or augment not in (None, Augment()):
+        raise ValueError(
+            "Augment and Draws act on pixels, but this memory holds feature maps. "
+            "Leave them out, and transform the batch yourself."
+        )

@@ -84,7 +84,9 @@ def _draft(arena: Arena, quota: Quota, classes: list[ClassContent]) -> Arena:
 
 def _slot_bytes(arena: Arena, quota: Quota) -> int:
     assert arena.image_shape is not None
-    return quota.raw * (arena.codec._raw_bytes(arena.image_shape) + arena.schema.nbytes) + quota.room
+    return (
+        quota.raw * (arena.codec._raw_bytes(arena.image_shape) + arena.schema.nbytes) + quota.room
+    )
 
 
 def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:

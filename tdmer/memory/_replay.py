@@ -430,8 +430,8 @@ class ReplayMemory:
         Args:
             index: N positions, as an integer tensor, array or list. Position `len(self) + i` means
                 image i of `new`.
-            new: A pair of uint8 images (M, C, H, W) and their M integer labels, to mix with the
-                exemplars. The default is None.
+            new: A pair of images (M, C, H, W), of the kind that `add` takes, and their M integer
+                labels, to mix with the exemplars. The default is None.
             augment: An `Augment` to apply to each image. The default, None, applies nothing.
             dtype: The torch dtype of the images. The default, None, means uint8, or float32 if
                 `augment` normalises.
@@ -479,7 +479,7 @@ class ReplayMemory:
         affect it.
 
         Args:
-            transform: A function to apply to each uint8 (C, H, W) image tensor. The default, None,
+            transform: A function to apply to each (C, H, W) image tensor or map. The default, None,
                 applies nothing.
 
         Returns:

@@ -75,7 +75,10 @@ class _Class:
         self._lengths: list[int] = arena.lengths[row].tolist()
         self._writes: list[tuple[int, Tensor]] = []
         self._sizes: np.ndarray | None = None
-        self.image_bytes, self._extra_bytes = offer.codec._raw_bytes(offer.shape), arena.schema.nbytes
+        self.image_bytes, self._extra_bytes = (
+            offer.codec._raw_bytes(offer.shape),
+            arena.schema.nbytes,
+        )
         self._code_bytes = arena.codec._code_bytes(offer.shape)
         self._overhead = self._extra_bytes + (OFFSET_BYTES if self._code_bytes is None else 0)
 

@@ -6,7 +6,14 @@ The names below are for the other packages of tdmer. They may change in any rele
 from tdmer.models._activation_boxes import activation_boxes, has_activation_maps
 from tdmer.models._analytic import IncrementalRidge, RandomExpansion
 from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
-from tdmer.models._classifier import Classifier, Frozen, GrowingLinear, Outputs, frozen_parts_folded
+from tdmer.models._classifier import (
+    Classifier,
+    Frozen,
+    GrowingLinear,
+    Outputs,
+    QuickLinear,
+    frozen_parts_folded,
+)
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
 from tdmer.models._halves import Halves, check_chain, cut_in_two

@@ -47,6 +47,22 @@ class GrowingLinear(nn.Module):
         return F.linear(features, self.weight, self.bias)
 
 
+class QuickLinear(GrowingLinear):
+    """New outputs start at 0, and under Adam they learn `gain` times as fast as other layers."""
+
+    def __init__(self, in_features: int, gain: float) -> None:
+        super().__init__(in_features)
+        self.gain = gain
+
+    @torch.no_grad()
+    def grow(self, count: int, added_features: int = 0) -> None:
+        self.weight = nn.Parameter(F.pad(self.weight, (0, added_features, 0, count)))
+        self.bias = nn.Parameter(F.pad(self.bias, (0, count)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.gain * super().forward(features)
+
+
 class Classifier(nn.Module):
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()

@@ -52,7 +52,7 @@ def as_images(images: Any, layout: Layout | None = None) -> Tensor:
         )
     pixels = channels_first(images, layout)
     check_image_shape(pixels.shape[1:])
-    return pixels if isinstance(pixels, Tensor) else _from_numpy(pixels)
+    return pixels if isinstance(pixels, Tensor) else from_numpy(pixels)
 
 
 def channels_first(batch: Any, layout: Layout | None) -> Any:
@@ -158,7 +158,7 @@ def _check_range(value: float, name: str, low: float, high: float | None) -> flo
     return value
 
 
-def _from_numpy(array: np.ndarray) -> Tensor:
+def from_numpy(array: np.ndarray) -> Tensor:
     """Shares the array's memory unless it is read-only or reversed, which torch cannot express."""
     shareable = array.flags.writeable and min(array.strides) >= 0
     return torch.from_numpy(array if shareable else array.copy())

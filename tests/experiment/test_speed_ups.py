@@ -141,7 +141,9 @@ def test_every_learner_steps_in_bf16_as_in_float32(plan, name):
             trainer = StageTrainer(task, stage, planned.training, planned.device, ProcessGroup())
             pixels = (IMAGES * 50 + 128).clamp(0, 255).byte()
             new = ResidentImages(pixels, torch.arange(6) % 2 + task.old_classes)
-            (batch,) = make_pool(planned, new, None).epoch(6, 6, torch.Generator().manual_seed(0))
+            (batch,) = make_pool(planned, planned.tasks[0], new, None).epoch(
+                6, 6, torch.Generator().manual_seed(0)
+            )
             with frozen_parts_in(precision, learner):
                 losses.append(trainer.step(batch, 6))
     assert losses[1].dtype == torch.float32

@@ -10,7 +10,13 @@ from torch import Tensor
 from tdmer.codecs import CIM, CODECS, Codec, Dial, Raw, at_ratio, sample_positions
 from tdmer.data import Dataset, find_classes
 from tdmer.experiment._errors import SettingsError
-from tdmer.experiment._planning._auto import MAP_CHOICES, Sample, auto_codec, choose_automatically, left_to_auto
+from tdmer.experiment._planning._auto import (
+    MAP_CHOICES,
+    Sample,
+    auto_codec,
+    choose_automatically,
+    left_to_auto,
+)
 from tdmer.experiment._settings import (
     AUTO,
     CODEC_OPTIONS,
@@ -47,7 +53,9 @@ class Compression:
         codec = settings.make_codec()
         code_bytes = _usual_code_bytes(codec, shape, sample) if sample else 1
         candidates = codec._candidates() if settings.mrdc else ()
-        return settings.part(cls, codec=codec, shape=shape, code_bytes=code_bytes, candidates=candidates)
+        return settings.part(
+            cls, codec=codec, shape=shape, code_bytes=code_bytes, candidates=candidates
+        )
 
 
 def check_codec_settings(settings: Settings) -> None:

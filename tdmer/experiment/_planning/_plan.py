@@ -162,7 +162,9 @@ class Plan:
 
     def front_passes(self, task: Task) -> int:
         """About how many images a learner's front sees outside the training steps."""
-        exemplars = 0 if self.stores_maps else sum(map(sum, self.expected_exemplars(task.seen_classes)))
+        exemplars = (
+            0 if self.stores_maps else sum(map(sum, self.expected_exemplars(task.seen_classes)))
+        )
         return task.images + self._test_count(task.labels) + 2 * exemplars
 
     def _test_count(self, labels: range) -> int:

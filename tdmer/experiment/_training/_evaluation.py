@@ -133,7 +133,10 @@ def fit_heads(
     """Fit the nearest-mean and ridge classifiers to the exemplars' features."""
     assert memory.image_shape is not None
     is_maps, parts = memory.codec._stores_maps, []
-    network, augment = network_for(learner, True) if is_maps else learner, None if is_maps else transform
+    network, augment = (
+        network_for(learner, True) if is_maps else learner,
+        None if is_maps else transform,
+    )
     positions = torch.arange(len(memory), device=memory.device)
     for index in positions.split(batch_size_for(memory.image_shape)):
         images, labels, kinds = memory.batch(index, augment=augment, dtype=torch.float32)

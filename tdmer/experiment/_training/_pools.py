@@ -87,7 +87,9 @@ class TaskPools:
 
     def mixed(self) -> Pool:
         left_out = self._held_exemplars if self.holds_out else None
-        return make_pool(self._plan, self._task, self.trained, self._memory, self.adaptation, left_out)
+        return make_pool(
+            self._plan, self._task, self.trained, self._memory, self.adaptation, left_out
+        )
 
     def held_out(self) -> TaskImages:
         """The held-out exemplars and new images.

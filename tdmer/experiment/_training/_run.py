@@ -135,7 +135,9 @@ class Run:
             if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
                 new = inputs = self._maps(images, Shard())
             with self._counting():
-                self.memory = add_exemplars(plan, task, learner, new, inputs, memory, self.processes)
+                self.memory = add_exemplars(
+                    plan, task, learner, new, inputs, memory, self.processes
+                )
             self.monitor.passes_finished(plan.forward_passes(task)[0] // _PASSES_A_STEP)
 
     def _as_inputs(self, task: Task, new: TaskImages, is_counted: bool = True) -> TaskImages:

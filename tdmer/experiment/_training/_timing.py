@@ -44,7 +44,9 @@ def estimate_seconds(plan: Plan, processes: int = 1) -> float | None:
                 return None
     seconds = 0.0
     for task in own:
-        training, scoring, front = (np.interp(task.index, timed, x) for x in zip(*rates, strict=True))
+        training, scoring, front = (
+            np.interp(task.index, timed, x) for x in zip(*rates, strict=True)
+        )
         images = sum(_images(plan, task, stage) for stage in plan.stages(learner, task))
         seconds += training * images + scoring * sum(plan.forward_passes(task))
         seconds += front * plan.front_passes(task)

@@ -1,0 +1,69 @@
+"""Latent replay (Pellegrini et al., 2020): only the last stages learn, from feature maps."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.learners._base import Learner, Setup, Stage, Task
+from tdmer.learners._optimizers import CosineAdamW
+from tdmer.models import Classifier, Halves, Outputs, QuickLinear, check_chain, cut_in_two
+from tdmer.ops import Batch
+
+WHOLE_SCHEDULE = CosineAdamW(40, 2e-3, 0.0, weight_decay=0.05, warmup_epochs=1)
+BACK_SCHEDULE = CosineAdamW(3, 1e-3, 0.0, weight_decay=0.01)
+HEAD_GAIN = 10.0
+RATE_CHANGES = 16  # in an epoch
+SMALLEST_CROP = 6
+
+
+class Latent(Learner):
+    """Trains the last `trained_stages` stages and the head, on random crops of the front's maps."""
+
+    uses_memory = True
+    default_batch_size = 32
+
+    def __init__(
+        self, setup: Setup, *, trained_stages: int = 1, crop: float = 0.6, smoothing: float = 0.1
+    ) -> None:
+        super().__init__(setup)
+        if not (0 < crop <= 1 and 0 <= smoothing < 1):
+            raise ValueError("crop must be in (0, 1], and smoothing in [0, 1)")
+        self._trained_stages, self._crop, self._smoothing = trained_stages, crop, smoothing
+        check_chain(self.model.backbone, setup.image_shape)
+        self.halves()  # refuses a number of stages that the backbone lacks
+
+    def build_model(self, setup: Setup) -> Classifier:
+        model = Classifier(setup.make_backbone())
+        model.head = QuickLinear(model.head.weight.shape[1], HEAD_GAIN)
+        return model
+
+    def halves(self) -> Halves:
+        return cut_in_two(self.model, self._trained_stages)
+
+    def stages(self, task: Task) -> list[Stage]:
+        stage = partial(Stage, "train", loss=partial(self.loss, task), rate_changes=RATE_CHANGES)
+        if not task.on_maps:
+            return [stage(self.model, self.model.parameters, schedule=WHOLE_SCHEDULE)]
+        back = self.halves().back
+        return [stage(back, back.parameters, schedule=BACK_SCHEDULE, mix=self._cropped)]
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        smoothing = self._smoothing
+        return F.cross_entropy(
+            outputs.logits, batch.labels, reduction="none", label_smoothing=smoothing
+        )
+
+    def _cropped(self, batch: Batch) -> Batch:
+        """A window of its own from each map."""
+        maps = batch.images
+        rows, columns = (self._window(maps, side) for side in maps.shape[2:])
+        numbers = torch.arange(len(maps), device=maps.device)[:, None, None]
+        windows = maps.permute(0, 2, 3, 1)[numbers, rows[:, :, None], columns[:, None]]
+        return batch._replace(images=windows.permute(0, 3, 1, 2))
+
+    def _window(self, maps: Tensor, side: int) -> Tensor:
+        size = min(side, max(SMALLEST_CROP, round(self._crop * side)))
+        starts = torch.randint(side - size + 1, (len(maps), 1), device=maps.device)
+        return starts + torch.arange(size, device=maps.device)
