@@ -25,7 +25,7 @@ class TaskMaps(TaskImages):
 
     @classmethod
     def spilled(cls, batches: Iterable[Tensor], shape: ImageShape, labels: Tensor) -> "TaskMaps":
-        """Keep the batches as float16 in a temporary file, which goes when the maps are released."""
+        """Keep the batches as float16 in a temporary file, which lasts as long as the maps."""
         if not len(labels):
             return cls(torch.empty(0, *shape), labels)
         with tempfile.TemporaryFile(buffering=0) as file:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tdmer
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs._registry import CODECS, image_codecs
 from tdmer.data._adaptation import Adaptation
 from tdmer.data._dataset import TensorSplit
 from tdmer.data._images import open_images
@@ -60,7 +60,10 @@ def on_cpu(batches):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(
     "name",
-    [x if x in QUICK_CODECS else pytest.param(x, marks=pytest.mark.exhaustive) for x in CODECS],
+    [
+        x if x in QUICK_CODECS else pytest.param(x, marks=pytest.mark.exhaustive)
+        for x in image_codecs()
+    ],
 )
 def test_batches_on_the_stand_in(name, stream, has_kernels):
     expected = list(batches_on(CPU, codec_named(name), stream))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tdmer
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs._registry import CODECS, image_codecs
 from tdmer.data._pool import Pool
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._loading import load_settings
@@ -18,7 +18,7 @@ from tests.experiment.tiny import assert_same_outcome, colour_patches, run_in, w
 NOT_CP = {"rank": None, "max_error": None}
 
 
-@pytest.mark.parametrize("codec", sorted(CODECS.keys() - {"raw", "cp"}))
+@pytest.mark.parametrize("codec", sorted(image_codecs().keys() - {"raw", "cp"}))
 def test_every_codec_fills_the_same_budget(plan, codec):
     dial = {"rank": 1} if "rank" in CODECS[codec].__dataclass_fields__ else {}
     dial |= {"side": 2} if "side" in CODECS[codec].__dataclass_fields__ else {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tdmer.codecs._registry import CODECS
+from tdmer.codecs._registry import CODECS, image_codecs
 from tdmer.data._policies import POLICIES
 from tdmer.experiment._model import load_model
 from tdmer.experiment._training._monitor import Monitor
@@ -32,6 +32,7 @@ LAUNCHES = {
     "finetune": 110, "replay": 110, "icarl": 135, "lwf": 150, "wa": 135, "der": 135, "memo": 130,
     "foster": 160, "lucir": 215, "podnet": 370, "dytox": 285, "dytox+": 300, "dytox++": 800,
     "acil": 110, "ds-al": 110, "joint": 110, "brisk": 400, "bic": 145, "der++": 130,
+    "latent": 130,
 }  # fmt: skip
 REPLAY_LAUNCHES = 16  # around a graph
 FEED_LAUNCHES = 60  # more, for streaming and for another codec
@@ -108,7 +109,7 @@ def test_a_learner_on_streamed_images_in_graphs(tmp_path, learner):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", image_codecs())
 def test_a_codec(tmp_path, codec, stream):
     fields = CODECS[codec].__dataclass_fields__
     dial = {name: value for name, value in (("rank", 1), ("side", 2)) if name in fields}

@@ -2,11 +2,13 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 
-def test_the_plain_loop_forgets_less_with_replay(capsys):
+@pytest.mark.parametrize("name", ["plain_loop", "latent_replay"])
+def test_the_example_forgets_less_with_replay(name, capsys):
     with torch.random.fork_rng(devices=[]):
-        runpy.run_path(Path(__file__).parents[2] / "examples/plain_loop.py", run_name="__main__")
+        runpy.run_path(Path(__file__).parents[2] / f"examples/{name}.py", run_name="__main__")
     without, with_replay = re.findall(r"(\d+)% of the earlier", capsys.readouterr().out)
     assert int(with_replay) > int(without) + 25

@@ -147,7 +147,7 @@ class Run:
         return self._maps(new, Shard(), is_counted)
 
     def _maps(self, images: TaskImages, shard: Shard, is_counted: bool = True) -> TaskMaps:
-        """A resumed run repeats passes that its effort includes already, so those are not counted."""
+        """A resumed run does not count the passes that it repeats."""
         with self._counting() if is_counted else nullcontext():
             return maps_of(self.plan, self.learner, images, shard)
 
