@@ -2,6 +2,7 @@
 
 import difflib
 from contextlib import nullcontext
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -71,6 +72,16 @@ def check_timm_model(name: str, image_shape: tuple[int, int, int], pretrained: b
                     f"cannot load the weights of timm/{name} ({error}); check the connection to "
                     "the Hugging Face hub, or set HF_HOME to a cache that holds them"
                 ) from error
+
+
+def timm_normalisation(name: str, channels: int) -> dict[str, Any]:
+    """The `mean` and `std` of the images on which a model was pretrained."""
+    import timm
+
+    _check_name(name, pretrained=True)
+    config = timm.get_pretrained_cfg(name)
+    found = {"mean": config.mean, "std": config.std} if config else {}
+    return {key: x if len(x) == channels else fmean(x) for key, x in found.items()}
 
 
 def _check_name(name: str, pretrained: bool) -> None:

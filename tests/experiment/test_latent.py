@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tdmer.data import DataError, Pool, TaskMaps
 from tdmer.data._adaptation import Adaptation
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import RESULTS_FILE
+from tdmer.experiment._planning import _network
 from tdmer.experiment._planning._forecast import forecast
 from tdmer.experiment._training._run import Run
 from tdmer.experiment._training._timing import estimate_seconds
@@ -86,6 +88,16 @@ def test_a_break_after_every_epoch_changes_nothing(tmp_path, pretrained, is_pret
         with contextlib.suppress(Stop):
             run_in(tmp_path / "broken", StopAtEpoch(2), checkpoint_every=0, **settings)
     assert_same_outcome(tmp_path / "unbroken", tmp_path / "broken")
+
+
+def test_pretrained_weights_get_their_own_normalisation(tmp_path, plan, pretrained, monkeypatch):
+    assert plan(**pretrained).dataset.augment.std == (0.5, 0.5, 0.5)
+    assert plan(**pretrained | {"pretrained": False}).dataset.augment.std == (0.25,)
+    with monkeypatch.context() as earlier_release, pytest.raises(Stop):
+        earlier_release.setattr(_network, "timm_normalisation", lambda *_: {})
+        run_in(tmp_path, StopAtEpoch(3), **QUICK | pretrained)
+    run_in(tmp_path, **QUICK | pretrained)
+    assert tdmer.load_model(tmp_path).transform.std == (0.25,)
 
 
 def test_a_finished_run_classifies_images_and_learns_more(tmp_path):
@@ -198,6 +210,6 @@ def test_an_epoch_has_each_map_under_its_label_and_the_right_number_decoded():
 
 
 def test_a_full_disk_is_reported(monkeypatch):
-    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Path("/dev/full").open("wb", 0))
+    monkeypatch.setattr("tempfile.TemporaryFile", partial(Path("/dev/full").open, "wb"))
     with pytest.raises(DataError, match="set TMPDIR"):
         TaskMaps.spilled([maps_of(50)], (16, 4, 3), torch.arange(50))

@@ -29,7 +29,12 @@ from tdmer.experiment._planning._compression import (
 )
 from tdmer.experiment._planning._fingerprint import check_unchanged, take_fingerprint
 from tdmer.experiment._planning._machine import best_precision, default_workers, find_device
-from tdmer.experiment._planning._network import Network, blank_extras, map_shape_of
+from tdmer.experiment._planning._network import (
+    Network,
+    blank_extras,
+    map_shape_of,
+    normalised_for_backbone,
+)
 from tdmer.experiment._planning._plan import Plan, Training
 from tdmer.experiment._planning._recipe import Recipe
 from tdmer.experiment._planning._tasks import check_task_sizes, label_spans, make_tasks, revisiting
@@ -77,6 +82,7 @@ def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint
     options = _data_options(request, earlier)
     if request.from_run is None:
         dataset = _open_dataset(request, options, processes)
+        dataset = normalised_for_backbone(dataset, request, resumed)
         order = find_class_order(request.class_order, dataset.class_names)
         filled = _fill_defaults(fill_codec_defaults(request), dataset, len(order), device)
         order, sizes = order[: filled.classes], []
