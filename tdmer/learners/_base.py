@@ -102,8 +102,9 @@ class Learner(nn.Module, ABC):
     """A model and the way it learns. By default each task is one stage over all parameters.
 
     A task goes through `grow`, `prepare`, the stages on the mixed and the held-out pool,
-    `calibrate`, `finish`, the choice of exemplars, and the stages on the memory pool. Images that
-    only add to old classes pass through the last task's stages again, without `grow` and `prepare`.
+    `calibrate`, `compare`, `finish`, the choice of exemplars, and the stages on the memory pool.
+    Images that only add to old classes pass through the last task's stages again, without `grow`
+    and `prepare`.
 
     All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks
     0 to t on a fresh learner therefore gives one that can load any state dict of task t. A
@@ -171,6 +172,13 @@ class Learner(nn.Module, ABC):
 
     def calibrate(self, task: Task, images: TaskImages) -> None:
         """Called like `finish`, just before it, with the images that the stages held out."""
+
+    def compare(self, task: Task, clean: Tensor, trained: Tensor) -> None:
+        """Called like `finish`, just before it, if the task is on maps and the codec is lossy.
+
+        It gets the maps of a sample of the new images twice: clean, as test images will give them,
+        and passed through the codec in the same proportion as the images of the mixed pool.
+        """
 
     def exemplar_extras(self, outputs: Outputs) -> dict[str, Tensor]:
         """Tensors to store with the images that gave `outputs`, with one row for each image.

@@ -1,10 +1,12 @@
 """Latent replay (Pellegrini et al., 2020): only the last stages learn, from feature maps."""
 
+import copy
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tdmer.learners._base import Learner, Setup, Stage, Task
 from tdmer.learners._optimizers import CosineAdamW
@@ -16,6 +18,7 @@ BACK_SCHEDULE = CosineAdamW(3, 1e-3, 0.0, weight_decay=0.01)
 HEAD_GAIN = 10.0
 RATE_CHANGES = 16  # in an epoch
 SMALLEST_CROP = 6
+FEWEST_COMPARED = 8  # the statistics of fewer maps are mostly noise
 
 
 class Latent(Learner):
@@ -47,7 +50,7 @@ class Latent(Learner):
         if not task.on_maps:
             return [stage(self.model, self.model.parameters, schedule=WHOLE_SCHEDULE)]
         back = self.halves().back
-        return [stage(back, back.parameters, schedule=BACK_SCHEDULE, mix=self._cropped)]
+        return [stage(back, back.parameters, schedule=BACK_SCHEDULE, mix=self._with_crops)]
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
         smoothing = self._smoothing
@@ -55,15 +58,46 @@ class Latent(Learner):
             outputs.logits, batch.labels, reduction="none", label_smoothing=smoothing
         )
 
-    def _cropped(self, batch: Batch) -> Batch:
+    def compare(self, task: Task, clean: Tensor, trained: Tensor) -> None:
+        """Move the back's BatchNorm statistics from decoded crops to whole, clean maps.
+
+        Only new classes have clean maps, and their statistics would misrepresent the old classes.
+        The difference between the two forms of the same maps depends far less on the class.
+        """
+        if len(clean) < FEWEST_COMPARED:
+            return
+        back = self.halves().back
+        wanted, found = (_batch_norms_after(back, x) for x in (clean, self._cropped(trained)))
+        for norm, target, source in zip(_batch_norms(back), wanted, found, strict=True):
+            norm.running_mean += target.running_mean - source.running_mean
+            norm.running_var *= (target.running_var + norm.eps) / (source.running_var + norm.eps)
+
+    def _with_crops(self, batch: Batch) -> Batch:
+        return batch._replace(images=self._cropped(batch.images))
+
+    def _cropped(self, maps: Tensor) -> Tensor:
         """A window of its own from each map."""
-        maps = batch.images
         rows, columns = (self._window(maps, side) for side in maps.shape[2:])
         numbers = torch.arange(len(maps), device=maps.device)[:, None, None]
         windows = maps.permute(0, 2, 3, 1)[numbers, rows[:, :, None], columns[:, None]]
-        return batch._replace(images=windows.permute(0, 3, 1, 2))
+        return windows.permute(0, 3, 1, 2)
 
     def _window(self, maps: Tensor, side: int) -> Tensor:
         size = min(side, max(SMALLEST_CROP, round(self._crop * side)))
         starts = torch.randint(side - size + 1, (len(maps), 1), device=maps.device)
         return starts + torch.arange(size, device=maps.device)
+
+
+def _batch_norms(network: nn.Module) -> list[Any]:
+    norms = (module for module in network.modules() if isinstance(module, nn.BatchNorm2d))
+    return [norm for norm in norms if norm.track_running_stats]
+
+
+def _batch_norms_after(network: nn.Module, maps: Tensor) -> list[Any]:
+    """Copies of the network's BatchNorms that hold the statistics of these maps alone."""
+    copied = copy.deepcopy(network).eval()
+    if norms := _batch_norms(copied):
+        for norm in norms:
+            norm.train().momentum = 1.0
+        copied(maps)
+    return norms

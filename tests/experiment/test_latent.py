@@ -143,7 +143,7 @@ def test_mistakes_are_named(plan):
 
 @pytest.mark.parametrize("codec", ["auto", "cp"])
 def test_every_pool_and_hook_gets_maps(plan, monkeypatch, codec):
-    shapes = {}
+    shapes, changed = {}, []
 
     class Spy(Latent):
         def stages(self, task):
@@ -166,14 +166,19 @@ def test_every_pool_and_hook_gets_maps(plan, monkeypatch, codec):
         def calibrate(self, task, images):
             shapes["calibrate"] = next(iter(images()))[0].shape[1:]
 
+        def compare(self, task, clean, trained):
+            shapes["compare"] = clean.shape[1:]
+            changed.append(int((errors(trained, clean) > 2e-3).sum()))
+
         def exemplar_extras(self, outputs):
             return {"length": outputs.features.norm(dim=1)}
 
     monkeypatch.setitem(LEARNERS, "spy", Spy)
     Run(plan(**QUICK | {"learner": "spy", "codec": codec, "rank": 2, "max_error": 0.9})).complete()
     assert shapes == dict.fromkeys(
-        ["mixed", "held-out", "memory", "prepare", "calibrate"], MAP_SHAPE
+        ["mixed", "held-out", "memory", "prepare", "calibrate", "compare"], MAP_SHAPE
     )
+    assert len(changed) == 1 and (changed[0] == 80 if codec == "auto" else 0 < changed[0] < 80)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +193,21 @@ def test_the_halves_make_the_whole(name, stages):
     (front, back), images = learner.halves(), torch.randn(2, *shape)
     assert front(images).shape[2] == front(images).shape[3] >= 2 * stages
     torch.testing.assert_close(back(front(images)), learner(images))
+
+
+def test_batch_norm_moves_by_the_gap_and_not_to_the_new_classes():
+    shape = (3, 8, 8)
+    learner = Latent(Setup(find_backbone("resnet8", image_shape=shape), shape)).eval()
+    block, generator = learner.model.backbone.stages[-1][0], torch.Generator().manual_seed(0)
+    old, new = (torch.randn(64, *MAP_SHAPE, generator=generator) + shift for shift in (0, 5))
+    with torch.no_grad():
+        block.bn1.running_mean.copy_(block.conv1(old - 1).mean((0, 2, 3)))
+        learner.compare(Task(1, 2, (64,)), new, new - 1)
+        expected = block.conv1(old).mean((0, 2, 3))
+        torch.testing.assert_close(block.bn1.running_mean, expected, rtol=0, atol=1e-4)
+        before = block.bn1.running_var.clone()
+        learner.compare(Task(1, 2, (64,)), new, new / 2)
+        torch.testing.assert_close(block.bn1.running_var, 4 * before, rtol=1e-3, atol=0)
 
 
 def test_a_transformer_is_refused():

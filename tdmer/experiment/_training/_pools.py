@@ -1,5 +1,6 @@
 """The images of a task: where they are kept, which are held out, and what each stage draws."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -110,6 +111,24 @@ class TaskPools:
         return self._like_new(
             torch.cat([old_images, images]).contiguous(), torch.cat([old_labels, labels])
         )
+
+    def sample_as_trained(self, count: int) -> tuple[Tensor, TaskImages] | None:
+        """The positions of up to `count` new images, and those images as the mixed pool has them.
+
+        They are decoded in the pool's proportion. Returns None if the pool decodes nothing.
+        """
+        adaptation, new = self.adaptation or Adaptation(self._codec), self._new
+        exemplars = self._task.exemplars.values()
+        decoded = sum(coded for _, coded in exemplars) + adaptation.copies + adaptation.replaced
+        if not decoded:
+            return None
+        share = decoded / (sum(map(sum, exemplars)) + adaptation.copies + len(new))
+        seed = derive_seed(self._plan.training.seed, self._task.index, "sample")
+        chosen = torch.randperm(len(new), generator=torch.Generator().manual_seed(seed))[:count]
+        images, labels = new.read(chosen.numpy()).to(self._plan.device), new.labels[chosen]
+        part = slice(math.ceil(share * len(images)))
+        images[part] = self._adapt().round_trip(images[part], labels[part])
+        return chosen, self._like_new(images, labels)
 
     def _like_new(self, values: Tensor, labels: Tensor) -> TaskImages:
         is_maps = isinstance(self._new, TaskMaps)

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from tdmer.codecs import Record
@@ -34,6 +35,7 @@ from tdmer.experiment._training._work import Effort, metered
 from tdmer.learners import Stage, Task
 from tdmer.memory import ReplayMemory
 
+_COMPARED_MAPS = 128
 _PASSES_A_STEP = 3  # a training step costs about as much as three forward passes
 
 
@@ -130,6 +132,8 @@ class Run:
             if stages := self._remaining_stages(task, "held-out"):
                 self._train(task, stages, make_pool(plan, task, held_out, None))
             self._call_hook(learner.calibrate, task, self._as_inputs(task, held_out))
+        if plan.on_maps(task):
+            self._compare(task, pools, inputs)
         self._call_hook(learner.finish, task, inputs)
         if (memory := self.memory) is not None:
             if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
@@ -150,6 +154,14 @@ class Run:
         """A resumed run does not count the passes that it repeats."""
         with self._counting() if is_counted else nullcontext():
             return maps_of(self.plan, self.learner, images, shard)
+
+    def _compare(self, task: Task, pools: TaskPools, maps: TaskImages) -> None:
+        """Show the learner some new maps, both clean and as it was trained on them."""
+        if (sample := pools.sample_as_trained(_COMPARED_MAPS)) is None:
+            return
+        positions, trained = sample[0].numpy(), self._as_inputs(task, sample[1])
+        both = maps.read(positions), trained.read(np.arange(len(positions)))
+        self._on_leader(self.learner.compare, task, *(x.to(self.plan.device) for x in both))
 
     def _train_mixed(
         self, task: Task, stages: list[Stage], pools: TaskPools, may_share: bool
@@ -172,13 +184,16 @@ class Run:
         self.monitor.work_planned(self._remaining_work(skipped_stages=1))
 
     def _call_hook(self, hook: Callable[..., None], task: Task, new: TaskImages) -> None:
+        images = partial(normalised, new, self.plan.dataset.test_transform, Shard())
+        self._on_leader(hook, task, images)
+
+    def _on_leader(self, hook: Callable[..., None], task: Task, *arguments: object) -> None:
         """Run a learner's hook on the leader, and copy the new state to the other processes."""
         plan = self.plan
-        images = partial(normalised, new, plan.dataset.test_transform, Shard())
         seed = derive_seed(plan.training.seed, task.index, hook.__name__)
         self.learner.eval()
         with torch.no_grad(), seeded(seed, plan.device), self._counting():
-            self.processes.from_leader(lambda: hook(plan.for_learner(task), images))
+            self.processes.from_leader(lambda: hook(plan.for_learner(task), *arguments))
         self.processes.copy_from_leader(self.learner)
 
     @contextmanager
