@@ -72,7 +72,8 @@ def test_batches_on_the_stand_in(name, stream, has_kernels):
         assert {tensor.device for batch in found for tensor in batch} == {DEVICE}
         assert first.images.is_contiguous(memory_format=torch.channels_last)
         found = on_cpu(found)
-    assert set(torch.cat([batch.kinds for batch in expected]).tolist()) == {0, 1, 2}
+    kinds = set(torch.cat([batch.kinds for batch in expected]).tolist())
+    assert kinds == ({0, 1} if name == "raw" else {0, 1, 2})
     torch.testing.assert_close(found, on_cpu(expected), rtol=0, atol=0)
 
 

@@ -27,13 +27,13 @@ from tests.stand_in.runtime import DEVICE, stand_in_gpu
 SHORT = {"classes": 4, "batch_size": 32, "epoch_scale": 0.002}
 AUTO = {"codec": "auto", "rank": None, "max_error": None}  # SparseTucker, on half the new images
 
-# The most operations in an eager step of the tiny networks, on resident images with CP.
+# Budgets for an eager step of the tiny networks, on resident images with CP.
 LAUNCHES = {
     "finetune": 110, "replay": 110, "icarl": 135, "lwf": 150, "wa": 135, "der": 135, "memo": 130,
     "foster": 160, "lucir": 215, "podnet": 370, "dytox": 285, "dytox+": 300, "dytox++": 800,
-    "acil": 110, "ds-al": 110, "joint": 110, "brisk": 400, "bic": 145, "der++": 130,
+    "acil": 110, "ds-al": 110, "joint": 110, "brisk": 345, "bic": 145, "der++": 130,
 }  # fmt: skip
-REPLAY_LAUNCHES = 16  # around a graph
+REPLAY_LAUNCHES = 40  # in all, for a streamed step whose update is a graph
 FEED_LAUNCHES = 60  # more, for streaming and for another codec
 
 pytestmark = pytest.mark.filterwarnings(
@@ -80,7 +80,6 @@ def steps_of(folder, has_kernels=True, **settings):
 def assert_within(steps, launches, preparation_waits=0):
     """An epoch's preparation waits only where it encodes or checks codes."""
     later = [step for step in steps if step.number]
-    print("MEASURED", max(step.launches for step in later), max(len(x.waits) for x in steps))
     assert [wait for step in later for wait in step.waits] == []
     assert len(waits := max((step.waits for step in steps), key=len)) <= preparation_waits, waits
     assert 50 < max(step.launches for step in later) <= launches
@@ -102,8 +101,7 @@ def test_a_learner_on_streamed_images_in_graphs(tmp_path, learner):
         assert sum("capture" in wait for wait in waits) <= 3
         assert sum(bool(step.waits) for step in steps) <= 3
         if len(steps) > 3:
-            print("MEASURED", min(step.launches for step in steps))
-            assert min(step.launches for step in steps) <= REPLAY_LAUNCHES + FEED_LAUNCHES
+            assert min(step.launches for step in steps) <= REPLAY_LAUNCHES
 
 
 @pytest.mark.exhaustive
@@ -119,7 +117,7 @@ def test_a_codec(tmp_path, codec, stream):
     assert_within(
         steps,
         LAUNCHES["replay"] * (1 + finds_boxes) + FEED_LAUNCHES * (1 + finds_boxes),
-        preparation_waits=24,
+        preparation_waits=8,
     )
 
 
