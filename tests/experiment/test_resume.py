@@ -169,6 +169,20 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
     assert all(torch.equal(final[f"learner.{name}"], x) for name, x in teacher.items())
 
 
+def test_a_checkpoint_from_before_the_policy_op_resumes_and_then_exactly(tmp_path):
+    """It was saved within the second task, with RandAugment in Pillow. Never regenerate it."""
+    settings = STORED_RUN | {"augment": "randaugment", "checkpoint_every": 0}
+    for name in ("unbroken", "broken"):
+        (tmp_path / name).mkdir()
+        shutil.copy(FIXTURES / "policy-checkpoint-1.safetensors", tmp_path / name / CHECKPOINT_FILE)
+    stored = RunFolder(tmp_path / "broken").read_checkpoint()
+    results = run_in(tmp_path / "unbroken", **settings)
+    assert results["softmax"]["curve"][0] == stored.finished[0].accuracy["softmax"].overall
+    break_at(tmp_path / "broken", 2, **settings)
+    run_in(tmp_path / "broken", **settings)
+    assert_same_outcome(tmp_path / "unbroken", tmp_path / "broken")
+
+
 def test_stored_results_of_format_1_count_as_a_finished_run(tmp_path):
     shutil.copy(FIXTURES / "results-1.json", tmp_path / RESULTS_FILE)
     results = run_in(tmp_path, StopAtEpoch(1), **STORED_RUN)
