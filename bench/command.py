@@ -20,6 +20,7 @@ from bench import (
     policies,
     scaling,
     streaming,
+    tasks,
     training,
 )
 from bench.rig import Rig
@@ -41,6 +42,7 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "scaling": scaling.codec_rows,
     "memory": scaling.memory_rows,
     "herding": herding.rows,
+    "tasks": tasks.rows,
 }
 
 

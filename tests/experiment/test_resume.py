@@ -21,6 +21,7 @@ from tests.experiment.tiny import (
     run_in,
     write_patches,
 )
+from tests.marks import mostly_exhaustive
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -34,7 +35,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", mostly_exhaustive(LEARNERS, but=("icarl", "brisk", "bic")))
 def test_a_break_after_every_epoch_changes_nothing(tmp_path, learner):
     scale = 0.004 if learner.startswith("dytox") else 0.01
     settings = {"learner": learner, "batch_size": 64, "epoch_scale": scale}
@@ -166,6 +167,20 @@ def test_a_stored_checkpoint_of_format_1_resumes(tmp_path):
     final = outcome(tmp_path)[1]
     assert teacher
     assert all(torch.equal(final[f"learner.{name}"], x) for name, x in teacher.items())
+
+
+def test_a_checkpoint_from_before_the_policy_op_resumes_and_then_exactly(tmp_path):
+    """It was saved within the second task, with RandAugment in Pillow. Never regenerate it."""
+    settings = STORED_RUN | {"augment": "randaugment", "checkpoint_every": 0}
+    for name in ("unbroken", "broken"):
+        (tmp_path / name).mkdir()
+        shutil.copy(FIXTURES / "policy-checkpoint-1.safetensors", tmp_path / name / CHECKPOINT_FILE)
+    stored = RunFolder(tmp_path / "broken").read_checkpoint()
+    results = run_in(tmp_path / "unbroken", **settings)
+    assert results["softmax"]["curve"][0] == stored.finished[0].accuracy["softmax"].overall
+    break_at(tmp_path / "broken", 2, **settings)
+    run_in(tmp_path / "broken", **settings)
+    assert_same_outcome(tmp_path / "unbroken", tmp_path / "broken")
 
 
 def test_stored_results_of_format_1_count_as_a_finished_run(tmp_path):
