@@ -140,7 +140,7 @@ def stand_in_gpu(has_kernels=True):
                 "_group_tensors_by_device_and_dtype",
                 staticmethod(by_claimed_device),
             ),
-            patch.object(_backends, "cuda_backend", lambda _: kernels),
+            patch.object(_backends, "cuda_backend", lambda *_, **__: kernels),
             gpu,
             Kernels(gpu),
         ):
