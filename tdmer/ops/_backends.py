@@ -154,7 +154,8 @@ def _native_module() -> ModuleType | str:
         return "the native kernels were not built; install a C++ compiler and reinstall tdmer"
     except ImportError as error:
         return f"the native kernels do not load ({error}); reinstall tdmer"
-    if getattr(native, "sparse_tables_bytes", None) != NATIVE_BYTES:
+    has_same_tables = getattr(native, "sparse_tables_bytes", None) == NATIVE_BYTES
+    if not (has_same_tables and hasattr(native.Kernels, "policy")):  # the newest op
         return "the native kernels are out of date; reinstall tdmer"
     return native
 

@@ -15,6 +15,7 @@ from tdmer.ops._self_test import compare_with_twin
 from tests.conftest import find_backend
 from tests.marks import mostly_exhaustive
 from tests.photos import photo_crops, psnr
+from tests.policy_cases import on_twin, random_case, transformed
 
 CPU = torch.device("cpu")
 
@@ -100,6 +101,7 @@ def test_a_gpu_whose_kernels_fail_gets_the_twin_and_the_reason(monkeypatch):
 
     module = types.SimpleNamespace(
         has_cuda=True,
+        Kernels=_native.Kernels,
         sparse_tables_bytes=_native.sparse_tables_bytes,
         cuda_kernels=lambda: types.SimpleNamespace(encode=fail, workspace_bytes=fail),
     )
@@ -114,3 +116,10 @@ def test_a_gpu_whose_kernels_fail_gets_the_twin_and_the_reason(monkeypatch):
 def test_a_module_built_for_other_tables_is_not_used(monkeypatch):
     monkeypatch.setattr(_native, "sparse_tables_bytes", 64)
     assert "out of date" in _backends._native_module.__wrapped__()
+
+
+def test_a_module_built_before_the_policy_op_is_not_used(monkeypatch):
+    monkeypatch.delattr(_native.Kernels, "policy")
+    case = random_case((8, 8), count=2)
+    with pytest.warns(RuntimeWarning, match="out of date; reinstall"):
+        assert torch.equal(transformed(*case), on_twin(*case))
