@@ -111,3 +111,19 @@ def test_transforms_apply_in_order(backend):
     expected = torch.full((2, 3, 8, 8), 55.0)
     expected[0, :, 5:, :3], expected[1, :, 5:, :3] = 255, 0
     assert torch.equal(transformed(images, [steps, steps[::-1]], backend.device), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("size", [(32, 32), (90, 101)], ids=str)
+def test_a_captured_large_batch_follows_its_transforms(backend, size):
+    """At the larger size, each block takes several images through its part of the workspace."""
+    case = solved_case(size)
+    count = 6 * torch.cuda.get_device_properties(backend.device).multi_processor_count
+    images, transforms, expected = (x[torch.arange(count) % len(x)].cuda() for x in case)
+    graph, captured_transforms = torch.cuda.CUDAGraph(), torch.zeros_like(transforms)
+    with torch.cuda.graph(graph):
+        out = torch.ops.tdmer.policy(images, captured_transforms, [1.0] * 3, [0.0] * 3)
+    captured_transforms.copy_(transforms)
+    graph.replay()
+    assert torch.equal(out, expected)
