@@ -48,7 +48,7 @@ class GrowingLinear(nn.Module):
 
 
 class QuickLinear(GrowingLinear):
-    """New outputs start at 0, and under Adam they learn `gain` times as fast as other layers."""
+    """Starts as a plain layer would, but under Adam learns `gain` times as fast."""
 
     def __init__(self, in_features: int, gain: float) -> None:
         super().__init__(in_features)
@@ -56,8 +56,10 @@ class QuickLinear(GrowingLinear):
 
     @torch.no_grad()
     def grow(self, count: int, added_features: int = 0) -> None:
-        self.weight = nn.Parameter(F.pad(self.weight, (0, added_features, 0, count)))
-        self.bias = nn.Parameter(F.pad(self.bias, (0, count)))
+        outputs, features = self.weight.shape
+        super().grow(count, added_features)
+        self.weight[:outputs, features:] /= self.gain
+        self.weight[outputs:] /= self.gain
 
     def forward(self, features: Tensor) -> Tensor:
         return self.gain * super().forward(features)

@@ -122,7 +122,7 @@ class TaskPools:
         decoded = sum(coded for _, coded in exemplars) + adaptation.copies + adaptation.replaced
         if not decoded:
             return None
-        share = decoded / (sum(map(sum, exemplars)) + adaptation.copies + len(new))
+        share = decoded / (sum(map(sum, exemplars)) + adaptation.copies + len(self.trained))
         seed = derive_seed(self._plan.training.seed, self._task.index, "sample")
         chosen = torch.randperm(len(new), generator=torch.Generator().manual_seed(seed))[:count]
         images, labels = new.read(chosen.numpy()).to(self._plan.device), new.labels[chosen]
