@@ -20,6 +20,7 @@ using Address = int64_t;
 using LaunchFields = std::array<int64_t, 3>;
 using ShapeFields = std::array<int64_t, 5>;
 using ImageFields = std::array<int64_t, 6>;
+using TensorFields = std::array<int64_t, 7>;
 using MapFields = std::array<int64_t, 4>;
 using UnitFields = std::array<Address, 8>;
 using RecipeFields = std::array<int64_t, 3>;
@@ -33,6 +34,9 @@ T* at(Address address) {
 Launch launch_of(const LaunchFields& f) { return {int(f[0]), at<void>(f[1]), at<void>(f[2])}; }
 Shape shape_of(const ShapeFields& f) { return {f[0], f[1], f[2], f[3], f[4]}; }
 Images images_of(const ImageFields& f) { return {at<uint8_t>(f[0]), f[1], f[2], f[3], f[4], f[5]}; }
+Tensors tensors_of(const TensorFields& f) {
+  return {at<uint8_t>(f[0]), static_cast<OutputType>(f[1]), f[2], f[3], {f[4], f[5], f[6]}};
+}
 cpu::MapShape maps_of(const MapFields& f) { return {f[0], f[1], f[2], f[3]}; }
 Recipe recipe_of(const RecipeFields& f) { return {at<float>(f[0]), at<Sweep>(f[1]), f[2]}; }
 
@@ -126,6 +130,25 @@ void policy(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, 
                  launch_of(launch));
 }
 
+void parafac(const KernelTable& kernels, LaunchFields launch, ShapeFields shape,
+             TensorFields tensors, RecipeFields recipe, float tolerance, Address factors,
+             Address codes, Address errors) {
+  kernels.parafac({shape_of(shape), tensors_of(tensors), recipe_of(recipe), tolerance,
+                   at<float>(factors), at<uint8_t>(codes), at<float>(errors)},
+                  launch_of(launch));
+}
+
+void float_batch(const KernelTable& kernels, LaunchFields launch, ShapeFields shape, int64_t count,
+                 Address index, Address arena, int64_t arena_bytes, Address classes,
+                 int64_t class_count, int64_t stored, TensorFields new_tensors, Address new_labels,
+                 int out_type, bool channels_last, Address out, Address labels, Address kinds) {
+  kernels.float_batch({shape_of(shape), count, at<int64_t>(index), at<uint8_t>(arena), arena_bytes,
+                       at<ClassRow>(classes), class_count, stored, tensors_of(new_tensors),
+                       at<int64_t>(new_labels), static_cast<OutputType>(out_type), channels_last,
+                       at<void>(out), at<int64_t>(labels), at<Kind>(kinds)},
+                      launch_of(launch));
+}
+
 cpu::Convolver make_convolver(const cpu::ConvolutionKernels& kernels, MapFields shape, int threads,
                               Address workspace) {
   return {kernels, maps_of(shape), threads, at<void>(workspace)};
@@ -185,7 +208,9 @@ PYBIND11_MODULE(_native, module) {
       .def("batch", batch, without_gil)
       .def("sparse_encode", sparse_encode, without_gil)
       .def("sparse_decode", sparse_decode, without_gil)
-      .def("policy", policy, without_gil);
+      .def("policy", policy, without_gil)
+      .def("parafac", parafac, without_gil)
+      .def("float_batch", float_batch, without_gil);
   py::class_<cpu::ConvolutionKernels>(module, "ConvolutionKernels")
       .def("workspace_bytes", cpu::Convolver::workspace_bytes);
   py::class_<cpu::Convolver>(module, "Convolver")

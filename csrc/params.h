@@ -184,6 +184,53 @@ struct PolicyParams {
   float* out;                                           // [count][H][W][C]
 };
 
+// The ops on float tensors take up to 2^24 values, sides of 65,536 and kMaxRank. Their Shape is
+// (I, J, K). Factors and codes are laid out as for images, but a code's weight is a bfloat16.
+
+// A (count, I, J, K) tensor of any float type, with any non-negative strides, counted in values.
+struct Tensors {
+  const uint8_t* data;
+  OutputType type;
+  int64_t count;
+  int64_t tensor_stride, strides[3];
+};
+
+constexpr int kCheckInterval = 5;  // sweeps between tests of the tolerance
+
+// The recipe's start is [R][P + Q], for the two short modes. Its ridges are shares of the loss, and
+// its momenta are read by the number of sweeps since the loss last rose.
+struct ParafacParams {
+  Shape shape;
+  Tensors tensors;
+  Recipe recipe;
+  float tolerance;
+  float* factors;  // [count][R][I + J + K], or null
+  uint8_t* codes;  // [count][R][2 + I + J + K] if `factors` is null
+  float* errors;   // [count], |x - fit| / |x|. NaN if x is not finite, and its fit is then zero
+};
+
+// As BatchParams, but raw exemplars are [I][J][K] halves, and an invalid position gives zeros.
+struct FloatBatchParams {
+  Shape shape;
+  int64_t count;
+  const int64_t* index;
+
+  const uint8_t* arena;
+  int64_t arena_bytes;
+  const ClassRow* classes;
+  int64_t class_count;
+  int64_t stored;
+
+  Tensors new_tensors;
+  const int64_t* new_labels;
+
+  OutputType out_type;  // not kUint8
+  bool channels_last;
+  void* out;  // [count][I][J][K], or [count][J][K][I] with channels last
+  int64_t* labels;
+  Kind* kinds;
+};
+
 struct Launch {
   int threads;      // CPU kernels
   void* stream;     // CUDA kernels; the caller has made its device current
@@ -198,7 +245,9 @@ enum class Op : int32_t {
   kBatch,
   kSparseEncode,
   kSparseDecode,
-  kPolicy
+  kPolicy,
+  kParafac,
+  kFloatBatch
 };
 
 // Counts are at least 1. Kernels never allocate or synchronise; they throw std::runtime_error if
@@ -214,6 +263,8 @@ struct KernelTable {
   void (*sparse_encode)(const SparseEncodeParams&, const Launch&);
   void (*sparse_decode)(const SparseDecodeParams&, const Launch&);
   void (*policy)(const PolicyParams&, const Launch&);
+  void (*parafac)(const ParafacParams&, const Launch&);
+  void (*float_batch)(const FloatBatchParams&, const Launch&);
 };
 
 namespace cuda {

@@ -3,6 +3,7 @@
 #include "cpu/interleave.h"
 #include "cpu/kernels.h"
 #include "cpu/simd_pairs.h"
+#include "cpu/slots.h"
 
 namespace tdmer::cpu::TDMER_ISA {
 namespace {
@@ -69,25 +70,15 @@ Source find_varying(const BatchParams& params, const ClassRow& row, int64_t numb
 }
 
 Source find_stored(const BatchParams& params, int64_t position) {
-  int64_t low = 0, high = params.class_count;  // ends with `low` past the last row that has begun
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    params.classes[middle].first <= position ? low = middle + 1 : high = middle;
-  }
-  if (low == 0) return {};
-  const ClassRow& row = params.classes[low - 1];
-  if (row.first < 0 || row.raw_count < 0) return {};
-
   const Shape& shape = params.shape;
-  const int64_t place = position - row.first;
-  const bool raw = place < row.raw_count;
-  const int64_t number = raw ? place : place - row.raw_count;
-  if (!raw && shape.inverse_step) return find_varying(params, row, number);
-  const int64_t offset = raw ? row.raw_offset : row.coded_offset;
-  const int64_t size = raw ? image_bytes(shape) : code_bytes(shape);
-  if (size == 0 || offset < 0 || number >= (params.arena_bytes - offset) / size) return {};
-  return {raw ? Kind::kRaw : Kind::kCoded, row.label, params.arena + offset + number * size,
-          planar_strides(shape)};
+  const Slot slot = find_slot(params.classes, params.class_count, position);
+  if (slot.row && !slot.is_raw && shape.inverse_step) {
+    return find_varying(params, *slot.row, slot.number);
+  }
+  const uint8_t* const data =
+      slot.find(params.arena, params.arena_bytes, image_bytes(shape), code_bytes(shape));
+  if (!data) return {};
+  return {slot.is_raw ? Kind::kRaw : Kind::kCoded, slot.row->label, data, planar_strides(shape)};
 }
 
 Crop crop_of(const BatchParams& params, int64_t image) {

@@ -21,7 +21,8 @@ constexpr int64_t kPixelsPerThread = 1 << 15;
 int64_t image_bytes(const Shape& shape) { return shape.channels * shape.height * shape.width; }
 
 int team_size(Op op, const Shape& shape, int64_t count, int threads, int64_t scratch_bytes) {
-  const bool fits = op == Op::kCpAls || op == Op::kEncode || op == Op::kSparseEncode;
+  const bool fits =
+      op == Op::kCpAls || op == Op::kEncode || op == Op::kSparseEncode || op == Op::kParafac;
   const int64_t pixels = image_bytes(shape);
   const int64_t worthwhile = fits ? count : count / ((kPixelsPerThread + pixels - 1) / pixels);
   const int64_t affordable = kMaxWorkspaceBytes / std::max<int64_t>(scratch_bytes, 1);
@@ -93,6 +94,14 @@ struct Threaded {
         const int64_t count = params.images.count;
         prefer_huge_pages(params.out, count * image_bytes(params.shape) * sizeof(float));
         run(Op::kPolicy, kIsa.policy, params, count, launch);
+      },
+      [](const ParafacParams& params, const Launch& launch) {
+        run(Op::kParafac, kIsa.parafac, params, params.tensors.count, launch);
+      },
+      [](const FloatBatchParams& params, const Launch& launch) {
+        const int value_bytes = params.out_type == OutputType::kFloat32 ? 4 : 2;
+        prefer_huge_pages(params.out, params.count * image_bytes(params.shape) * value_bytes);
+        run(Op::kFloatBatch, kIsa.float_batch, params, params.count, launch);
       },
   };
 };

@@ -12,6 +12,14 @@ TDMER_INLINE float from_half(uint16_t half) {
   return half & 0x8000 ? -value : value;
 }
 
+// Of halves that have been widened.
+TDMER_INLINE Floats from_halves(Words halves) {
+  const Ints size = (Ints)halves & 0x7fff;
+  const Ints normal = (size << 13) + ((127 - 15) << 23);
+  const Ints bits = size < 0x400 ? (Ints)(to_floats(size) * 0x1p-24f) : normal;
+  return (Floats)((Words)(bits | ((size > 0x7bff) & 0x7f800000)) | (halves & 0x8000) << 16);
+}
+
 // Drops the low bits, to nearest with ties to even.
 template <int kDropped>
 TDMER_INLINE Words round_bits(Words bits) {

@@ -16,6 +16,8 @@ struct ImageKernels {
   void (*sparse_encode)(const SparseEncodeParams&, int64_t image, void* scratch);
   void (*sparse_decode)(const SparseDecodeParams&, int64_t image, void* scratch);
   void (*policy)(const PolicyParams&, int64_t image, void* scratch);
+  void (*parafac)(const ParafacParams&, int64_t tensor, void* scratch);
+  void (*float_batch)(const FloatBatchParams&, int64_t tensor, void* scratch);
 };
 
 namespace baseline {

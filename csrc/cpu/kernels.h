@@ -30,6 +30,9 @@ inline int64_t code_bytes(const Shape& s) { return component_bytes(s) * s.rank; 
 inline int64_t image_bytes(const Shape& s) { return s.channels * s.height * s.width; }
 
 // quantize.cpp
+float peak_of(const float* column, int count);
+float pack_column(const float* column, int count, uint8_t* bytes);
+void round_column(float* column, int count, float peak, uint8_t* bytes);
 void snap_column(float* column, int count);
 void pack_component(const Shape& shape, const float* a, const float* b, const float* c,
                     uint8_t* component);
@@ -66,5 +69,13 @@ void batch(const BatchParams& params, int64_t image, void* scratch);
 // policy.cpp
 int64_t policy_scratch_bytes(const Shape& shape);
 void policy(const PolicyParams& params, int64_t image, void* scratch);
+
+// parafac.cpp
+int64_t parafac_scratch_bytes(const Shape& shape);
+void parafac(const ParafacParams& params, int64_t tensor, void* scratch);
+
+// float_batch.cpp
+int64_t float_batch_scratch_bytes(const Shape& shape);
+void float_batch(const FloatBatchParams& params, int64_t tensor, void* scratch);
 
 }  // namespace tdmer::cpu::TDMER_ISA

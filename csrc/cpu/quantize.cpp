@@ -5,18 +5,20 @@
 namespace tdmer::cpu::TDMER_ISA {
 namespace {
 
+float levels_per_unit(float peak) { return peak > kNegligible * kNegligible ? kLevels / peak : 0; }
+
+TDMER_INLINE Ints levels_of(Floats values, float per_unit) {
+  return round_to_ints(clamp(values * per_unit, splat(-kLevels), splat(kLevels)));
+}
+
+}  // namespace
+
 float peak_of(const float* column, int count) {
   Floats peak{};
   for (int i = 0; i < count; i += kLanes) {
     peak = max(magnitude(load_some<Floats>(column + i, count - i)), peak);
   }
   return max_lane(peak);
-}
-
-float levels_per_unit(float peak) { return peak > kNegligible * kNegligible ? kLevels / peak : 0; }
-
-TDMER_INLINE Ints levels_of(Floats values, float per_unit) {
-  return round_to_ints(clamp(values * per_unit, splat(-kLevels), splat(kLevels)));
 }
 
 // Returns the column's largest magnitude.
@@ -29,7 +31,15 @@ float pack_column(const float* column, int count, uint8_t* bytes) {
   return peak;
 }
 
-}  // namespace
+// Packs the column as if `peak` were its largest magnitude, and leaves it with the packed values.
+void round_column(float* column, int count, float peak, uint8_t* bytes) {
+  const float per_unit = levels_per_unit(peak);
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints levels = levels_of(load_some<Floats>(column + i, count - i), per_unit);
+    store_some(bytes + i, narrow(levels + kZeroPoint), count - i);
+    store_some(column + i, to_floats(levels) * (peak / kLevels), count - i);
+  }
+}
 
 // Moves each entry to the value that it will have once packed.
 void snap_column(float* column, int count) {

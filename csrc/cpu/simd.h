@@ -133,6 +133,14 @@ TDMER_INLINE Ints widen(Bytes bytes) {
 #endif
 }
 
+TDMER_INLINE Words widen(Shorts shorts) {
+#if defined(TDMER_AVX2)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)shorts);
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
 // Each value must fit. GCC's own conversions for AVX2 are much longer.
 TDMER_INLINE Shorts narrow_to_shorts(Words values) {
 #if defined(TDMER_AVX2)
@@ -163,6 +171,14 @@ TDMER_INLINE Floats lesser(Floats a, Floats b) {
 #else
   return min(a, b);
 #endif
+}
+
+// Keeps GCC from loading a vector anew for each multiplication that uses it.
+TDMER_INLINE Floats in_register(Floats value) {
+#if defined(TDMER_AVX2)
+  asm("" : "+x"(value));
+#endif
+  return value;
 }
 
 TDMER_INLINE Floats clamp_pixels(Floats value) { return clamp(value, Floats{}, splat(255)); }

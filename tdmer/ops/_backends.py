@@ -18,6 +18,7 @@ from tdmer.ops._backend import Backend
 from tdmer.ops._gpu import why_no_gpu
 from tdmer.ops._layout import ImageShape
 from tdmer.ops._native_backend import NativeBackend, is_native_shape
+from tdmer.ops._parafac import layout as floats
 from tdmer.ops._partial_backend import PartialBackend
 from tdmer.ops._self_test import OPS
 from tdmer.ops._sparse.tables import NATIVE_BYTES
@@ -49,7 +50,13 @@ def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backen
 
 
 def select_float_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:
-    return TWIN
+    backend = backend_on(device)
+    if backend is TWIN or floats.is_native_tensor(shape, rank):
+        return backend
+    return _fall_back(
+        f"the native kernels take float tensors of up to {floats.MAX_NATIVE_VALUES:,} values, "
+        f"sides of {floats.MAX_NATIVE_SIDE:,} and rank {floats.MAX_NATIVE_RANK}"
+    )
 
 
 def backend_name(device: torch.device | str) -> str:
@@ -171,7 +178,8 @@ def _native_module() -> ModuleType | str:
         return "the native kernels were not built; install a C++ compiler and reinstall tdmer"
     except ImportError as error:
         return f"the native kernels do not load ({error}); reinstall tdmer"
-    if getattr(native, "sparse_tables_bytes", None) != NATIVE_BYTES:
+    has_every_op = all(hasattr(getattr(native, "Kernels", None), op) for op in OPS)
+    if not has_every_op or getattr(native, "sparse_tables_bytes", None) != NATIVE_BYTES:
         return "the native kernels are out of date; reinstall tdmer"
     return native
 

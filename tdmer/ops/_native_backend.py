@@ -15,6 +15,7 @@ from tdmer.ops._layout import (
     code_rank,
     image_shape,
 )
+from tdmer.ops._parafac.layout import FloatBatchInputs
 from tdmer.ops._recipe import Recipe
 from tdmer.ops._sparse.tables import native_tables_on
 
@@ -22,7 +23,7 @@ from tdmer.ops._sparse.tables import native_tables_on
 MAX_CHANNELS, MAX_SIDE, MAX_RANK = 4, 1024, 128
 OUTPUT_TYPES = (torch.uint8, torch.float32, torch.bfloat16, torch.float16)
 _CP_ALS, _ENCODE, _QUANTIZE, _RECONSTRUCT, _BATCH, _SPARSE_ENCODE, _SPARSE_DECODE = range(7)
-_POLICY = 7
+_POLICY, _PARAFAC, _FLOAT_BATCH = range(7, 10)
 
 
 def is_native_shape(shape: ImageShape, rank: int) -> bool:
@@ -138,6 +139,35 @@ class NativeBackend:
             out.data_ptr(),
         )
 
+    def parafac(
+        self, tensors: Tensor, recipe: Recipe, tolerance: float, out: Tensor, errors: Tensor
+    ) -> None:
+        shape = (*image_shape(tensors), len(recipe.start))
+        outputs = (0, out.data_ptr()) if out.dtype == torch.uint8 else (out.data_ptr(), 0)
+        arguments = _tensors(tensors), _recipe(recipe), tolerance, *outputs, errors.data_ptr()
+        self._launch(_PARAFAC, self._kernels.parafac, shape, out, *arguments)
+
+    def float_batch(self, inputs: FloatBatchInputs, out: Batch) -> None:
+        store = inputs.store
+        self._launch(
+            _FLOAT_BATCH,
+            self._kernels.float_batch,
+            (*store.shape, store.decoder.rank),
+            out.images,
+            out.images.shape[0],
+            inputs.positions.data_ptr(),
+            store.arena.data_ptr(),
+            store.arena.shape[0],
+            store.classes.data_ptr(),
+            store.classes.shape[0],
+            store.stored,
+            _tensors(inputs.new_tensors),
+            inputs.new_labels.data_ptr(),
+            OUTPUT_TYPES.index(out.images.dtype),
+            not out.images.is_contiguous(),  # channels last
+            *(tensor.data_ptr() for tensor in out),
+        )
+
     def _launch(
         self, op: int, kernel: Callable[..., None], shape: tuple[int, ...], out: Tensor, *rest: Any
     ) -> None:
@@ -153,6 +183,11 @@ class NativeBackend:
 
 def _images(images: Tensor) -> tuple[int, ...]:
     return images.data_ptr(), images.shape[0], *images.stride()
+
+
+def _tensors(tensors: Tensor) -> tuple[int, ...]:
+    value_type = OUTPUT_TYPES.index(tensors.dtype)
+    return tensors.data_ptr(), value_type, tensors.shape[0], *tensors.stride()
 
 
 def _recipe(recipe: Recipe) -> tuple[int, int, int]:

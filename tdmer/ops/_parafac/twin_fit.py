@@ -1,8 +1,8 @@
 """The fit of float tensors in plain torch: the definition of its kernels.
 
 A tensor is unfolded to x, of shape (N, L, P·Q), where L is its long mode. Factors hold one
-component a row: a is (N, R, L), and b (N, R, P) and c (N, R, Q) have unit rows. The best a for given
-b and c is `mixer @ x.mT`, so the sweeps need only products with `x.mT @ x`, and never a itself.
+component a row: a is (N, R, L), and b (N, R, P) and c (N, R, Q) have unit rows. The best a for
+given b and c is `mixer @ x.mT`, so the sweeps need only products with `x.mT @ x`, and not a itself.
 """
 
 import torch
@@ -64,7 +64,7 @@ def _fit_short_modes(
     x: Tensor, total: Tensor, b: Tensor, c: Tensor, schedule: Tensor, tolerance: float, gain: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The b and c that were fitted from the point of least loss, and that sweep's ridge."""
-    moments = x.mT @ x if x.shape[2] <= 2 * x.shape[1] else None
+    moments = x.mT @ x if x.shape[2] <= x.shape[1] else None
     ridges, momenta = schedule.to(x.dtype).T
     best, previous = [b, c], [b, c]
     least = last = checked = torch.full_like(total, torch.inf)
