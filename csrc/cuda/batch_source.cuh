@@ -40,7 +40,8 @@ __device__ __forceinline__ int64_t wrapping_difference(int64_t a, int64_t b) {
 }
 
 // Item `slot` of the items of `bytes` that begin at `offset`, or null if it leaves the arena.
-__device__ __forceinline__ const uint8_t* arena_item(const BatchParams& params, int64_t offset,
+template <typename Params>
+__device__ __forceinline__ const uint8_t* arena_item(const Params& params, int64_t offset,
                                                      int64_t slot, int64_t bytes) {
   if (slot < 0 || offset < 0 || offset > params.arena_bytes || bytes == 0) return nullptr;
   const uint64_t items = static_cast<uint64_t>(slot) + 1;

@@ -26,4 +26,9 @@ void sparse_batch(const BatchParams& params, const Launch& launch);
 int64_t policy_workspace_bytes(const Shape& shape, int64_t count);
 void policy(const PolicyParams& params, const Launch& launch);
 
+int64_t parafac_workspace_bytes(const Shape& shape, int64_t count);
+void parafac(const ParafacParams& params, const Launch& launch);
+
+void float_batch(const FloatBatchParams& params, const Launch& launch);
+
 }  // namespace tdmer::cuda

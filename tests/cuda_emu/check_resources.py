@@ -34,6 +34,8 @@ REGISTER_LIMITS = {
     "batch_kernel<3>": 80,
     "quantize_kernel": 64,
     "policy_kernel": 64,
+    "parafac_kernel": 128,
+    "float_batch_kernel": 128,
 }
 
 _ENTRY = re.compile(

@@ -37,6 +37,10 @@ tdmer::KernelTable poisoning_table() {
     poison_workspace(Op::kPolicy, params.shape, params.images.count, launch);
     kernels().policy(params, launch);
   };
+  table.parafac = [](const tdmer::ParafacParams& params, const Launch& launch) {
+    poison_workspace(Op::kParafac, params.shape, params.tensors.count, launch);
+    kernels().parafac(params, launch);
+  };
   return table;
 }
 
