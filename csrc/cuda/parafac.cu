@@ -10,7 +10,7 @@
 namespace tdmer::cuda {
 namespace {
 
-static_assert(kPartialFloats * sizeof(float) == kFitWarps * sizeof(double));
+static_assert(kPartialFloats * sizeof(float) >= kFitWarps * sizeof(double));
 
 struct ParafacArguments {
   ParafacParams params;

@@ -7,7 +7,7 @@
 
 namespace tdmer::cuda {
 
-constexpr int kFitThreads = 256, kFitWarps = kFitThreads / kWarpSize;
+constexpr int kFitThreads = 192, kFitWarps = kFitThreads / kWarpSize;
 
 // Row-major and aligned to 16 bytes, with both sides padded with zeros to multiples of four.
 struct Matrix {

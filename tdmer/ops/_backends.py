@@ -178,8 +178,8 @@ def _native_module() -> ModuleType | str:
         return "the native kernels were not built; install a C++ compiler and reinstall tdmer"
     except ImportError as error:
         return f"the native kernels do not load ({error}); reinstall tdmer"
-    has_every_op = all(hasattr(getattr(native, "Kernels", None), op) for op in OPS)
-    if not has_every_op or getattr(native, "sparse_tables_bytes", None) != NATIVE_BYTES:
+    has_same_tables = getattr(native, "sparse_tables_bytes", None) == NATIVE_BYTES
+    if not (has_same_tables and all(hasattr(native.Kernels, op) for op in OPS)):
         return "the native kernels are out of date; reinstall tdmer"
     return native
 

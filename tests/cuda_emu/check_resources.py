@@ -34,7 +34,7 @@ REGISTER_LIMITS = {
     "batch_kernel<3>": 80,
     "quantize_kernel": 64,
     "policy_kernel": 64,
-    "parafac_kernel": 128,
+    "parafac_kernel": 168,
     "float_batch_kernel": 128,
 }
 

@@ -13,6 +13,7 @@ from tdmer.ops._native_backend import _POLICY
 from tests.conftest import find_backend
 from tests.marks import mostly_exhaustive
 from tests.photos import photo_crops, psnr
+from tests.policy_cases import on_twin, random_case, transformed
 
 CPU = torch.device("cpu")
 
@@ -82,3 +83,10 @@ def test_work_space_does_not_grow_with_the_batch(name, op):
 def test_a_module_built_for_other_tables_is_not_used(monkeypatch):
     monkeypatch.setattr(_native, "sparse_tables_bytes", 64)
     assert "out of date" in _backends._native_module.__wrapped__()
+
+
+def test_a_module_built_before_the_policy_op_is_not_used(monkeypatch):
+    monkeypatch.delattr(_native.Kernels, "policy")
+    case = random_case((8, 8), count=2)
+    with pytest.warns(RuntimeWarning, match="out of date; reinstall"):
+        assert torch.equal(transformed(*case), on_twin(*case))
