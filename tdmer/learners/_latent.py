@@ -1,21 +1,27 @@
 """Latent replay (Pellegrini et al., 2020): only the last stages learn, from feature maps."""
 
-import copy
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from tdmer.learners._base import Learner, Setup, Stage, Task
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
 from tdmer.learners._optimizers import CosineAdamW
-from tdmer.models import Classifier, Halves, Outputs, QuickLinear, check_chain, cut_in_two
+from tdmer.models import (
+    Classifier,
+    Halves,
+    Outputs,
+    QuickLinear,
+    SteadyNorms,
+    check_chain,
+    cut_in_two,
+)
 from tdmer.ops import Batch
 
-WHOLE_SCHEDULE = CosineAdamW(40, 2e-3, 0.0, weight_decay=0.05, warmup_epochs=1)
-BACK_SCHEDULE = CosineAdamW(3, 1e-3, 0.0, weight_decay=0.01)
-HEAD_GAIN = 10.0
+WHOLE_SCHEDULE = CosineAdamW(40, 1e-3, 0.0, weight_decay=0.05, warmup_epochs=1)
+BACK_SCHEDULE = CosineAdamW(3, 5e-4, 0.0, weight_decay=0.01, warmup_epochs=1)
+HEAD_GAIN = 20.0
 RATE_CHANGES = 16  # in an epoch
 SMALLEST_CROP = 6
 FEWEST_COMPARED = 8  # the statistics of fewer maps are mostly noise
@@ -35,7 +41,7 @@ class Latent(Learner):
             raise ValueError("crop must be in (0, 1], and smoothing in [0, 1)")
         self._trained_stages, self._crop, self._smoothing = trained_stages, crop, smoothing
         check_chain(self.model.backbone, setup.image_shape)
-        self.halves()  # refuses a number of stages that the backbone lacks
+        self.norms = SteadyNorms(self.halves().back)
 
     def build_model(self, setup: Setup) -> Classifier:
         model = Classifier(setup.make_backbone())
@@ -49,7 +55,7 @@ class Latent(Learner):
         stage = partial(Stage, "train", loss=partial(self.loss, task), rate_changes=RATE_CHANGES)
         if not task.on_maps:
             return [stage(self.model, self.model.parameters, schedule=WHOLE_SCHEDULE)]
-        back = self.halves().back
+        back = self.norms.applied_to(self.halves().back)
         return [stage(back, back.parameters, schedule=BACK_SCHEDULE, mix=self._with_crops)]
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
@@ -59,45 +65,27 @@ class Latent(Learner):
         )
 
     def compare(self, task: Task, clean: Tensor, trained: Tensor) -> None:
-        """Move the back's BatchNorm statistics from decoded crops to whole, clean maps.
+        """Make the back treat clean maps as it has learnt to treat decoded ones.
 
         Only new classes have clean maps, and their statistics would misrepresent the old classes.
         The difference between the two forms of the same maps depends far less on the class.
         """
-        if len(clean) < FEWEST_COMPARED:
-            return
-        back = self.halves().back
-        wanted, found = (_batch_norms_after(back, x) for x in (clean, self._cropped(trained)))
-        for norm, target, source in zip(_batch_norms(back), wanted, found, strict=True):
-            norm.running_mean += target.running_mean - source.running_mean
-            norm.running_var *= (target.running_var + norm.eps) / (source.running_var + norm.eps)
+        if len(clean) >= FEWEST_COMPARED:
+            self.norms.adapt(self.halves().back, trained, clean)
+
+    def finish(self, task: Task, images: TaskImages) -> None:
+        if not task.on_maps:
+            self.norms.record(self.halves().back)
 
     def _with_crops(self, batch: Batch) -> Batch:
-        return batch._replace(images=self._cropped(batch.images))
-
-    def _cropped(self, maps: Tensor) -> Tensor:
         """A window of its own from each map."""
+        maps = batch.images
         rows, columns = (self._window(maps, side) for side in maps.shape[2:])
         numbers = torch.arange(len(maps), device=maps.device)[:, None, None]
         windows = maps.permute(0, 2, 3, 1)[numbers, rows[:, :, None], columns[:, None]]
-        return windows.permute(0, 3, 1, 2)
+        return batch._replace(images=windows.permute(0, 3, 1, 2))
 
     def _window(self, maps: Tensor, side: int) -> Tensor:
         size = min(side, max(SMALLEST_CROP, round(self._crop * side)))
         starts = torch.randint(side - size + 1, (len(maps), 1), device=maps.device)
         return starts + torch.arange(size, device=maps.device)
-
-
-def _batch_norms(network: nn.Module) -> list[Any]:
-    norms = (module for module in network.modules() if isinstance(module, nn.BatchNorm2d))
-    return [norm for norm in norms if norm.track_running_stats]
-
-
-def _batch_norms_after(network: nn.Module, maps: Tensor) -> list[Any]:
-    """Copies of the network's BatchNorms that hold the statistics of these maps alone."""
-    copied = copy.deepcopy(network).eval()
-    if norms := _batch_norms(copied):
-        for norm in norms:
-            norm.train().momentum = 1.0
-        copied(maps)
-    return norms

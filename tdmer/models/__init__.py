@@ -20,5 +20,6 @@ from tdmer.models._halves import Halves, check_chain, cut_in_two
 from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
 from tdmer.models._registry import TIMM_PREFIX, find_backbone, is_cifar_resnet
 from tdmer.models._staged import StagedBackbone, Stem
+from tdmer.models._steady_norms import SteadyNorms
 from tdmer.models._timm import timm_normalisation
 from tdmer.models._token_transformer import TokenOutputs, TokenTransformer

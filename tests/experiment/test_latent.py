@@ -62,7 +62,8 @@ def test_only_the_back_learns_after_the_first_task_and_remembers(plan, codec):
 
     assert not any(torch.equal(start[name], front[name]) for name in front)
     torch.testing.assert_close(state_of(run.learner.halves().front), front, rtol=0, atol=0)
-    assert not any(torch.equal(back[x], y) for x, y in state_of(run.learner.halves().back).items())
+    assert not any(torch.equal(back[x], y) for x, y in run.learner.halves().back.named_parameters())
+    assert torch.equal(run.learner.norms.means[:64], back["layers.0.0.bn1.running_mean"])
     assert run.memory.image_shape == (MAP_SHAPE if codec == "auto" else (3, 8, 8))
     assert min(results[name]["last"] for name in ("softmax", "nme", "ridge")) > 90
 
@@ -195,19 +196,19 @@ def test_the_halves_make_the_whole(name, stages):
     torch.testing.assert_close(back(front(images)), learner(images))
 
 
-def test_batch_norm_moves_by_the_gap_and_not_to_the_new_classes():
-    shape = (3, 8, 8)
-    learner = Latent(Setup(find_backbone("resnet8", image_shape=shape), shape)).eval()
-    block, generator = learner.model.backbone.stages[-1][0], torch.Generator().manual_seed(0)
-    old, new = (torch.randn(64, *MAP_SHAPE, generator=generator) + shift for shift in (0, 5))
-    with torch.no_grad():
-        block.bn1.running_mean.copy_(block.conv1(old - 1).mean((0, 2, 3)))
-        learner.compare(Task(1, 2, (64,)), new, new - 1)
-        expected = block.conv1(old).mean((0, 2, 3))
-        torch.testing.assert_close(block.bn1.running_mean, expected, rtol=0, atol=1e-4)
-        before = block.bn1.running_var.clone()
-        learner.compare(Task(1, 2, (64,)), new, new / 2)
-        torch.testing.assert_close(block.bn1.running_var, 4 * before, rtol=1e-3, atol=0)
+@torch.no_grad()
+def test_a_gap_measured_on_new_classes_is_closed_for_old_ones_and_spares_training():
+    shape, task = (3, 32, 32), Task(1, 0, (1, 1), on_maps=True)
+    learner = Latent(Setup(find_backbone("resnet18", image_shape=shape), shape)).eval()
+    learner.grow(task)
+    old, new = torch.randn(2, 16, 256, 4, 4, generator=torch.Generator().manual_seed(0))
+    back, trained = learner.halves().back, learner.stages(task)[0].network
+    expected = back(old / 2).features  # this codec halves the values
+    assert errors(back(old).features, expected).min() > 0.5
+    for _ in range(2):  # corrections do not add up
+        learner.eval().compare(task, new + 1, (new + 1) / 2)
+        assert errors(back(old).features, expected).max() < 0.01
+        torch.testing.assert_close(trained.train()(old / 2).features, expected)
 
 
 def test_a_transformer_is_refused():
