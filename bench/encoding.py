@@ -48,7 +48,7 @@ def tensorly_rows(rig: Rig) -> Iterator[Row]:
         yield versus(
             f"CP encode, {side}², first {count}",
             ours,
-            [Entry(rival.name, seconds["rival"] / count, rival.psnr)],
+            [Entry(rival.name, seconds["rival"] / count, rival.quality)],
             at_least=None if rig.on_gpu else TIMES_TENSORLY[side],
             share=_cp_share(rig, images, codec, ours.seconds),
         )

@@ -1,4 +1,4 @@
-"""Finds the fastest way for TensorLy's `parafac` to reach a PSNR."""
+"""Finds the fastest way for TensorLy's `parafac` to reach a PSNR or a relative error."""
 
 import itertools
 import math
@@ -18,6 +18,7 @@ from tests.oracle import tensorly_pixels
 from tests.photos import psnr
 
 _SWEEPS = (70, 150)  # the first usually suffices
+_SVD_WARNING = "Trying to compute SVD with n_eigenvecs"
 _NEVER_CONVERGED = -1  # a `tol` that computes the error, which line search and callbacks need
 
 
@@ -31,26 +32,47 @@ class Setting(NamedTuple):
 class Rival(NamedTuple):
     name: str
     work: Work
-    psnr: float
+    quality: float  # the mean PSNR, or the mean relative error negated
 
 
 class _Outcome(NamedTuple):
     """The best sorts first."""
 
-    shortfall: float  # dB
+    shortfall: float
     seconds: float  # an image
     sweeps: int
-    psnr: float
+    quality: float
+
+
+_Score = Callable[[Tensor, list[Any]], float]  # of a tensor's factors; more is better
 
 
 def fastest_parafac(rig: Rig, images: Tensor, rank: int, level: float) -> Rival:
+    return _fastest(rig, images, rank, level, _psnr)
+
+
+def fastest_float_parafac(rig: Rig, tensors: Tensor, rank: int, error: float) -> Rival:
+    return _fastest(rig, tensors, rank, -error, _negated_error)
+
+
+def default_error(rig: Rig, tensors: Tensor, rank: int) -> float:
+    """The mean relative error that TensorLy reaches with its default settings."""
+    options = {"n_iter_max": 2} if rig.quick else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _SVD_WARNING)
+        fits = [parafac(array, rank, random_state=0, **options) for array in tensors.numpy()]
+    scores = [_negated_error(x, fit.factors) for x, fit in zip(tensors, fits, strict=True)]
+    return -float(np.mean(scores))
+
+
+def _fastest(rig: Rig, images: Tensor, rank: int, level: float, score: _Score) -> Rival:
     """The usual winner runs on all images. Others challenge it on a few, and their best on all."""
     libraries = [("numpy", "float32"), ("numpy", "float64"), ("pytorch", "float32")]
     choices = itertools.product((True, False), ("svd", "random"), libraries[2 * rig.on_gpu :])
     first, *others = (Setting(*library, init, search) for search, init, library in choices)
 
     def trace(setting: Setting, count: int, limit: float, most: int = _SWEEPS[-1]) -> np.ndarray:
-        return _trace(rig, setting, images[:count], rank, 2 if rig.quick else most, limit)
+        return _trace(rig, setting, images[:count], rank, 2 if rig.quick else most, limit, score)
 
     for most in _SWEEPS:
         curves = trace(first, len(images), math.inf, most)
@@ -74,29 +96,29 @@ def fastest_parafac(rig: Rig, images: Tensor, rank: int, level: float) -> Rival:
     return Rival(
         f"TensorLy, {best.backend} {best.dtype}, {best.init}{search}, {sweeps} sweeps",
         lambda: [_fit(best, image, rank, sweeps) for image in inputs],
-        outcomes[best].psnr,
+        outcomes[best].quality,
     )
 
 
 def _outcome(curves: np.ndarray, level: float) -> _Outcome:
-    """At the first sweep whose mean PSNR reaches `level`, or else at the best."""
-    seconds, psnrs = curves.mean(0).T
-    place = int(np.minimum(psnrs, level).argmax())
-    reached = float(psnrs[place])
+    """At the first sweep whose mean score reaches `level`, or else at the best."""
+    seconds, scores = curves.mean(0).T
+    place = int(np.minimum(scores, level).argmax())
+    reached = float(scores[place])
     return _Outcome(max(0, level - reached), float(seconds[place]), place + 1, reached)
 
 
 def _trace(
-    rig: Rig, setting: Setting, images: Tensor, rank: int, sweeps: int, limit: float
+    rig: Rig, setting: Setting, images: Tensor, rank: int, sweeps: int, limit: float, score: _Score
 ) -> np.ndarray:
-    """(images, sweeps, 2): seconds so far and PSNR. The first image stops at `limit` seconds."""
+    """(images, sweeps, 2): seconds so far and score. The first image stops at `limit` seconds."""
     inputs = _inputs(rig, setting, images)
     _fit(setting._replace(init="random"), inputs[0], rank, 1)  # warms up
     curves = []
     for image, tensor in zip(images, inputs, strict=True):
         history = _history(setting, tensor, rank, sweeps, limit)
         sweeps, limit = len(history), math.inf
-        curves.append([(at, psnr(image[None], _pixels(factors)[None])) for at, factors in history])
+        curves.append([(at, score(image, factors)) for at, factors in history])
     return np.array([curve[:sweeps] for curve in curves])
 
 
@@ -119,7 +141,7 @@ def _fit(
     setting: Setting, image: Any, rank: int, sweeps: int, callback: Callable | None = None
 ) -> Any:
     with tensorly.backend_context(setting.backend), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Trying to compute SVD with n_eigenvecs")
+        warnings.filterwarnings("ignore", _SVD_WARNING)
         return parafac(
             image,
             rank,
@@ -137,6 +159,15 @@ def _inputs(rig: Rig, setting: Setting, images: Tensor) -> list[Any]:
     return list(floats.numpy() if setting.backend == "numpy" else floats)
 
 
-def _pixels(factors: list[Any]) -> Tensor:
-    arrays = [torch.as_tensor(factor).cpu().double().numpy() for factor in factors]
-    return tensorly_pixels(None, arrays)
+def _psnr(image: Tensor, factors: list[Any]) -> float:
+    return psnr(image[None], tensorly_pixels(None, _arrays(factors))[None])
+
+
+def _negated_error(tensor: Tensor, factors: list[Any]) -> float:
+    array = tensor.numpy()
+    fit = tensorly.cp_to_tensor((None, _arrays(factors)))
+    return -float(np.linalg.norm(fit - array) / np.linalg.norm(array))
+
+
+def _arrays(factors: list[Any]) -> list[np.ndarray]:
+    return [torch.as_tensor(factor).cpu().double().numpy() for factor in factors]

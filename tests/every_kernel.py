@@ -5,13 +5,17 @@ import sys
 import torch
 
 import tdmer
+from tdmer import ops
 from tdmer.ops._backends import backend_name
+from tests.float_cases import store_of
 from tests.policy_cases import random_case, transformed
 
 CASES = [((3, 32, 32), 12), ((3, 64, 64), 24), ((3, 224, 224), 80), ((2, 75, 41), 7)]
 # The last one's canvas is too large for shared memory.
 SPARSE_SHAPES = [(3, 32, 32), (3, 224, 224), (2, 75, 41), (4, 260, 250)]
 POLICY_SIZES = [(32, 32), (90, 101)]  # in shared memory, and in the workspace
+# With the moments in the workspace, with everything in shared memory, and without moments.
+FLOAT_CASES = [((256, 14, 14), 8), ((70, 5, 3), 33), ((9, 40, 21), 5)]
 
 
 def launch_all(device):
@@ -28,6 +32,17 @@ def launch_all(device):
             memory.sample(2000)  # enough for images to share blocks
     for size in POLICY_SIZES:
         transformed(*random_case(size, count=13, depth=2), device)
+    for shape, rank in FLOAT_CASES:
+        launch_float_ops(torch.randn(2, *shape, device=device), rank)
+
+
+def launch_float_ops(tensors, rank):
+    tdmer.parafac(tensors[:1].bfloat16(), rank, sweeps=2)
+    codes, _ = ops.encode_float_cp(tensors, rank, sweeps=2)
+    store = store_of(tensors[:1], codes)
+    for dtype, channels_last in ((torch.float32, False), (torch.bfloat16, True)):
+        _, _, kinds = ops.float_batch(store, range(4), (tensors, [1, 1]), dtype, channels_last)
+        assert kinds.tolist() == [1, 2, 2, 0]
 
 
 def launch_batches(images, codec):

@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from bench import command
+from bench.float_tensors import reconstruct_with_bmm
 from bench.jpeg_rival import jpeg_decoders
 from bench.rig import Rig
 from bench.table import Entry, Row, render, versus
+from tdmer.ops import decode_float_cp, encode_float_cp
+from tests.float_cases import planted
 
 PARTS = ["ceilings", "encode", "decode", "jpeg", "batch", "tensorly", "scaling", "memory"]
 
@@ -77,6 +80,25 @@ def test_each_policy_is_held_against_a_batch_without_one(tmp_path):
     goals = [(x["contender"]["name"], x["against"]["name"], x["at_most"]) for x in table["rows"]]
     assert status == 0
     assert goals == [(name, "no policy", 2) for name in ("RandAugment", "AutoAugment", "Cutout")]
+
+
+def test_parafac_is_held_against_its_three_rivals(tmp_path):
+    status, table = run(tmp_path, "parafac")
+    goals = [row for row in table["rows"] if row["at_least"]]
+    assert status == 0
+    assert [(row["against"]["name"].split(",")[0], row["at_least"]) for row in goals] == [
+        ("TensorLy", 50),
+        ("torch twin", 3),
+        *[("torch.bmm", 2)] * 2,
+    ]
+    assert all(row["share"]["fraction"] > 0 for row in goals)
+
+
+def test_the_rival_reconstructs_what_the_batch_op_does():
+    codes, _ = encode_float_cp(planted(3, (9, 4, 5), 2), 2)
+    index = torch.tensor([2, 0])
+    rival = reconstruct_with_bmm(codes, index, (9, 4, 5), torch.float32, torch.float32)
+    torch.testing.assert_close(rival, decode_float_cp(codes, (9, 4, 5), index))
 
 
 def test_herding_is_timed(tmp_path):

@@ -308,7 +308,7 @@ def _run_parafac(
         shape, device = image_shape(tensors), tensors.device
         is_double = tensors.dtype == torch.float64
         backend = TWIN if is_double else select_float_backend(device, shape, rank)
-        recipe = float_recipe_for(shape, rank, sweeps, seed, device)
+        recipe = float_recipe_for(shape, rank, sweeps, seed, device, as_codes)
         backend.parafac(_aligned(tensors.detach()), recipe, tolerance, out, errors)
     return out, errors
 

@@ -18,6 +18,9 @@ from tdmer.ops._layout import (
     code_bytes,
     image_shape,
 )
+from tdmer.ops._parafac import twin_fit
+from tdmer.ops._parafac.layout import FloatBatchInputs
+from tdmer.ops._parafac.recipe import float_recipe_for
 from tdmer.ops._recipe import recipe_for
 from tdmer.ops._sparse import format as sparse
 from tdmer.ops._transforms import UNIT, TransformKind
@@ -30,6 +33,7 @@ _COUNT, _SWEEPS = 2, 3
 # symbols, and two tiles of every diagonal.
 _SPARSE_SHAPE, _NOISE_SHAPE, _INVERSE_STEP = (2, 33, 13), (3, 16, 17), 2990
 _POLICY_SHAPES = ((3, 32, 32), (3, 83, 75))  # in shared memory, and in the work space
+_FLOAT_SHAPES, _FLOAT_RANK = ((70, 5, 3), (6, 13, 9)), 5  # with and without the moments
 _TOLERANCES = {
     "cp_als": 0.01,
     "encode": 0.01,
@@ -39,6 +43,8 @@ _TOLERANCES = {
     "sparse_encode": 0,
     "sparse_decode": 1,
     "policy": 0,
+    "parafac": 0.02,
+    "float_batch": 0.1,
 }
 
 OPS = frozenset(_TOLERANCES)
@@ -135,6 +141,13 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
         images = draw(20, 200, (len(TransformKind), *shape), dtype=torch.uint8)
         yield _run_policy, (images, _every_transform())
 
+    for shape in _FLOAT_SHAPES:
+        tensors = draw(-128, 128, (_COUNT, *shape)) / 128
+        # Any bytes are a code. These have weights near 1.
+        codes = draw(256, (_COUNT, _FLOAT_RANK, code_bytes(shape, 1)), dtype=torch.uint8)
+        codes[:, :, 1] = 0x3F
+        yield _run_float_ops, (tensors.half(), codes.flatten(1))
+
 
 def _every_transform() -> Tensor:
     """Two transforms for each image, such that each kind comes first once and second once."""
@@ -154,6 +167,37 @@ def _run_policy(backend: Backend, images: Tensor, transforms: Tensor) -> _Result
     out = torch.zeros_like(images, dtype=torch.float32, memory_format=torch.channels_last)
     backend.policy(images, transforms, [1.0, 2.0, 3.0], [4.0, 5.0, 6.0], out)
     return {"policy": out}
+
+
+def _run_float_ops(backend: Backend, tensors: Tensor, codes: Tensor) -> _Results:
+    """The batch has a raw tensor, two coded ones and a new one, in both layouts."""
+    shape, device = image_shape(tensors), tensors.device
+    recipe = float_recipe_for(shape, _FLOAT_RANK, _SWEEPS, 0, device)
+    errors = tensors.new_zeros(2, _COUNT, dtype=torch.float32)
+    fitted, encoded = errors.new_zeros(_COUNT, _FLOAT_RANK, sum(shape)), torch.zeros_like(codes)
+    backend.parafac(tensors, recipe, 0.0, fitted, errors[0])
+    backend.parafac(tensors, recipe, 0.0, encoded, errors[1])
+    fits = (
+        torch.einsum("nri,nrj,nrk->nijk", fitted.split(list(shape), dim=2)),
+        twin_fit.reconstruct(encoded, shape, torch.float32),
+    )
+    misfits = [(fit - tensors).flatten(1).norm(dim=1) / tensors.float().norm() for fit in fits]
+
+    raw, positions = tensors[0].flatten().view(torch.uint8), torch.arange(4, device=device)
+    classes = positions.new_tensor([[7, 0, 1, 0, 0, len(raw)]])
+    store = Store(
+        torch.cat([raw, codes.flatten()]), classes, 1 + _COUNT, shape, Decoder(_FLOAT_RANK)
+    )
+    batches: list[Tensor] = []
+    for layout, dtype in (
+        (torch.contiguous_format, torch.float32),
+        (torch.channels_last, torch.bfloat16),
+    ):
+        values = tensors.new_zeros(len(positions), *shape, dtype=dtype).to(memory_format=layout)
+        out = Batch(values, torch.zeros_like(positions), positions.char())
+        backend.float_batch(FloatBatchInputs(store, positions, tensors, positions[:_COUNT]), out)
+        batches += [part.flatten().float() for part in out]
+    return {"parafac": torch.cat([*errors, *misfits]), "float_batch": torch.cat(batches)}
 
 
 def _run_cp_ops(backend: Backend, images: Tensor, factors: Tensor) -> _Results:

@@ -9,12 +9,14 @@ import torch
 from tests.cuda_emu import comparisons, sparse_comparisons
 from tests.cuda_emu.comparisons import Case
 from tests.cuda_emu.emulator import ORDERS, Emulator, barrier_sites
+from tests.cuda_emu.float_comparisons import compare_float_ops
 
 # Several warps, several blocks of the Cholesky factor, and more components than are staged at once.
 CASE = Case((3, 40, 36), 33)
 SPARSE_SITES = [site for site in barrier_sites() if site.startswith("sparse_")]
 POLICY_SITES = [site for site in barrier_sites() if site.startswith("policy")]
-CP_SITES = [site for site in barrier_sites() if site not in SPARSE_SITES + POLICY_SITES]
+FLOAT_SITES = [site for site in barrier_sites() if site.startswith(("parafac", "float_"))]
+CP_SITES = sorted({*barrier_sites()} - {*SPARSE_SITES, *POLICY_SITES, *FLOAT_SITES})
 
 
 def compare_all(gpu: Emulator) -> None:
@@ -28,6 +30,12 @@ def compare_policy(gpu: Emulator) -> None:
     for order in ORDERS:
         with gpu.configured(order=order, max_blocks=1):
             comparisons.compare_policy((30, 21))
+
+
+def compare_floats(gpu: Emulator) -> None:
+    for order in ORDERS:
+        with gpu.configured(order=order, max_blocks=1):
+            compare_float_ops((70, 9, 8), rank=33)
 
 
 def compare_sparse(gpu: Emulator) -> None:
@@ -64,6 +72,17 @@ def test_the_comparisons_pass_through_every_barrier(gpu):
     assert set(gpu.take_record().barriers) == set(SPARSE_SITES)
     compare_policy(gpu)
     assert set(gpu.take_record().barriers) == set(POLICY_SITES)
+
+
+def test_the_float_comparisons_pass_through_every_barrier(gpu):
+    compare_floats(gpu)
+    assert set(gpu.take_record().barriers) == set(FLOAT_SITES)
+
+
+@pytest.mark.parametrize("site", FLOAT_SITES)
+def test_removing_a_float_barrier_fails_a_comparison(gpu, site):
+    with gpu.configured(skipped_barrier=site), pytest.raises(AssertionError):
+        compare_floats(gpu)
 
 
 @pytest.mark.parametrize("site", CP_SITES)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tdmer
+from tdmer.ops import encode_float_cp
 from tdmer.ops._sparse import codes as sparse
 from tests.photos import photo_crops
 from tests.policy_cases import random_case
@@ -15,6 +16,8 @@ def sample_arguments(name, device):
     images = photo_crops(4, SHAPE).to(device)
     if name == "policy":
         return [images, random_case(SHAPE[1:], count=4)[1].to(device), [1.0] * 3, [0.0] * 3]
+    if name.startswith("parafac"):
+        return [images.half(), RANK, 2, 0.0, 1]
     if name == "sparse_encode":
         return [images, INVERSE_STEP]
     if name == "sparse_decode":
@@ -28,6 +31,15 @@ def sample_arguments(name, device):
         "encode": [images, RANK, 2],
         "quantize": [torch.ops.tdmer.cp_als(images, RANK, 2), SHAPE],
         "reconstruct": [codes, SHAPE, index % 4],
+        "float_batch": [
+            *(
+                encode_float_cp(images.float(), RANK, 2)[0].flatten(),
+                index.new_zeros(1, 6),
+                4,
+                RANK,
+            ),
+            *(index, images.float(), torch.arange(4, device=device), torch.bfloat16, True),
+        ],
         "batch": [
             *(codes.flatten(), index.new_zeros(1, 6), 4, RANK, 0, index),
             *(images, torch.arange(4, device=device), draws.crops, draws.brightness),
@@ -48,6 +60,11 @@ def sparse_batch_arguments(device):
     "name", ["cp_als", "encode", "quantize", "reconstruct", "batch", "sparse_decode", "policy"]
 )
 def test_opcheck(backend, name):
+    torch.library.opcheck(getattr(torch.ops.tdmer, name), sample_arguments(name, backend.device))
+
+
+@pytest.mark.parametrize("name", ["parafac", "parafac_encode", "float_batch"])
+def test_opcheck_of_the_float_ops(backend, name):
     torch.library.opcheck(getattr(torch.ops.tdmer, name), sample_arguments(name, backend.device))
 
 
@@ -75,6 +92,13 @@ def test_no_gradient_flows_to_the_random_numbers():
         ("encode", 0, lambda x: x[0], "must have the shape"),
         ("encode", 0, lambda x: x[:, :, :0], "three positive sizes"),
         ("encode", 1, lambda _: 0, "rank must be"),
+        ("parafac", 0, lambda x: x.byte(), "tensors must be one of"),
+        ("parafac", 0, lambda x: x[0], "three positive sizes"),
+        ("parafac", 2, lambda _: 0, "sweeps must be"),
+        ("parafac_encode", 0, lambda x: x.double(), "tensors must be one of"),
+        ("float_batch", 5, lambda x: x.double(), "new tensors must be one of"),
+        ("float_batch", 6, lambda x: x[1:], "new labels must have the shape"),
+        ("float_batch", 7, lambda _: torch.uint8, "dtype must be one of"),
         ("cp_als", 2, lambda _: 0, "sweeps must be"),
         ("quantize", 0, lambda x: x.double(), "must be torch.float32"),
         ("quantize", 1, lambda _: (3, 8, 11), "must have the shape"),

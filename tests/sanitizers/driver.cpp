@@ -7,42 +7,18 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <limits>
-#include <random>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "cpu/dispatch.h"
+#include "float_case.h"
+#include "helpers.h"
 #include "params.h"
 #include "tables_file.h"
 
 using namespace tdmer;
 
 namespace {
-
-constexpr int kThreads = 2;
-constexpr int64_t kCount = 2;
-std::mt19937_64 generator(0);
-
-int64_t between(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
-
-// Usually `sound`, sometimes an extreme of its type.
-template <class T>
-T or_wild(int64_t sound) {
-  constexpr T kWild[] = {std::numeric_limits<T>::min(), -1, 0, std::numeric_limits<T>::max()};
-  return between(0, 5) ? static_cast<T>(sound) : kWild[between(0, 3)];
-}
-
-std::vector<uint8_t> random_bytes(int64_t count) {
-  std::vector<uint8_t> bytes(count);
-  for (uint8_t& byte : bytes) byte = generator();
-  return bytes;
-}
-
-void require(bool condition, const char* claim) {
-  if (!condition) throw std::runtime_error(claim);
-}
 
 class Case {
  public:
@@ -82,18 +58,9 @@ class Case {
 
  private:
   template <class Params>
-  using Kernel = void (*KernelTable::*)(const Params&, const Launch&);
-
-  template <class Params>
   void launch(Op op, Kernel<Params> kernel, int64_t count, const Params& params,
               const KernelTable* table = nullptr) {
-    const KernelTable& kernels = table ? *table : kernels_;
-    const int64_t bytes = kernels.workspace_bytes(op, shape_, count, kThreads);
-    void* workspace = nullptr;
-    require(posix_memalign(&workspace, 64, bytes) == 0, "the workspace is allocated");
-    if (bytes) memset(workspace, 0xff, bytes);  // NaN wherever a kernel reads before it writes
-    (kernels.*kernel)(params, {kThreads, nullptr, workspace});
-    free(workspace);
+    launch_on(table ? *table : kernels_, op, kernel, count, params);
   }
 
   // After a launch that wrote `out`: the peer's bytes may differ by `slack`, and few do.
@@ -321,5 +288,6 @@ int main(int count, char** arguments) {
   }
   const auto tables = read_tables(arguments[3]);
   for (const Shape& shape : shapes) Case(kernels, peer, *tables, shape).run();
+  run_float_cases(kernels, atoi(arguments[2]));
   printf("%zu shapes are clean\n", shapes.size());
 }

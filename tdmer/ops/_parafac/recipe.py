@@ -14,12 +14,19 @@ DEFAULT_TOLERANCE = 1e-4
 MAX_SEED = 2**32 - 1
 CHECK_INTERVAL = 5  # sweeps between tests of the tolerance
 
-_FIRST_RIDGE, _LAST_RIDGE, _RIDGE_DECAY = 0.1, 1e-4, 0.7
+_FIRST_RIDGE, _RIDGE_DECAY, _LAST_RIDGE = 0.3, 0.8, 1e-4
+_LAST_CODE_RIDGE = 0.015  # rounding ruins components that cancel each other
+_FINAL_DECAY = 1 / 3  # with which a short schedule still ends at the last ridge
 
 
 @functools.lru_cache(maxsize=64)
 def float_recipe_for(
-    shape: ImageShape, rank: int, sweeps: int, seed: int, device: torch.device
+    shape: ImageShape,
+    rank: int,
+    sweeps: int,
+    seed: int,
+    device: torch.device,
+    for_codes: bool = False,
 ) -> Recipe:
     """The start holds unit columns of the two short modes only, as (R, P + Q).
 
@@ -29,6 +36,8 @@ def float_recipe_for(
     columns = [random.standard_normal((rank, shape[mode])) for mode in mode_order(shape)[1:]]
     start = np.concatenate([x / np.linalg.norm(x, axis=1, keepdims=True) for x in columns], axis=1)
     steps = np.arange(sweeps)
-    ridges = np.maximum(_FIRST_RIDGE * _RIDGE_DECAY**steps, _LAST_RIDGE)
+    last = np.log(_LAST_CODE_RIDGE if for_codes else _LAST_RIDGE)
+    falling = np.log(_FIRST_RIDGE) + steps * np.log(_RIDGE_DECAY)
+    ridges = np.exp(falling.clip(last, last - steps[::-1] * np.log(_FINAL_DECAY)))
     schedule = np.stack([ridges, steps / (steps + 2)], axis=1)
     return Recipe(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (start, schedule)))
