@@ -66,18 +66,19 @@ TDMER_ANYWHERE bool can_normalise(float squares) {
   return squares > kNegligible && squares < float_of_bits(kInfinityBits);
 }
 
-// Follows the loss of each sweep's starting point. A loss that is NaN counts as a rise.
+// Follows the loss of each point, from the start on. The schedule has a row for each point, and a
+// sweep leads to the next. A loss that is NaN counts as a rise.
 class Progress {
  public:
   TDMER_ANYWHERE float ridge(const Recipe& recipe) const {
-    return recipe.schedule[sweeps_].ridge * (least_ < 0 ? 0 : least_ > 1 ? 1 : least_);
+    return recipe.schedule[points_].ridge * (least_ < 0 ? 0 : least_ > 1 ? 1 : least_);
   }
 
   // Returns whether this loss is the least so far.
   TDMER_ANYWHERE bool record(float loss, float ridge) {
-    streak_ = loss < last_ && sweeps_ > 0 ? streak_ + 1 : 0;
+    streak_ = loss < last_ && points_ > 0 ? streak_ + 1 : 0;
     last_ = loss;
-    ++sweeps_;
+    ++points_;
     if (!(loss < least_)) return false;
     least_ = loss;
     best_ridge_ = ridge;
@@ -86,8 +87,8 @@ class Progress {
 
   // Called once after each record().
   TDMER_ANYWHERE bool is_done(const Recipe& recipe, float tolerance) {
-    if (sweeps_ == recipe.sweeps) return true;
-    if (sweeps_ % kCheckInterval || tolerance == 0) return false;
+    if (points_ == recipe.sweeps) return true;
+    if (points_ % kCheckInterval || tolerance == 0) return false;
     const float gain = checked_ - least_;
     checked_ = least_;
     return !(gain > tolerance * (least_ < 0 ? -least_ : least_));
@@ -100,7 +101,7 @@ class Progress {
 
  private:
   float least_ = float_of_bits(kInfinityBits), last_ = least_, checked_ = least_, best_ridge_ = 0;
-  int sweeps_ = 0, streak_ = 0;
+  int points_ = 0, streak_ = 0;
 };
 
 }  // namespace

@@ -27,6 +27,15 @@ TDMER_INLINE void write(uint8_t* to, Floats values, int count = kLanes) {
   store_some(to, is_half ? to_half(values) : to_bfloat16(values), count * Type::kBytes);
 }
 
+template <class Type>
+TDMER_INLINE void write_run(const float* values, int count, uint8_t* to) {
+  if (count < kLanes) return write<Type>(to, load<Floats>(values), count);
+  const int last = count - kLanes;
+  for (int i = 0; i < last; i += kLanes)
+    write<Type>(to + i * Type::kBytes, load<Floats>(values + i));
+  write<Type>(to + last * Type::kBytes, load<Floats>(values + last));
+}
+
 // The conversions in half.h need not keep a NaN, but a copy must.
 template <class Type>
 TDMER_INLINE void write_keeping_nan(uint8_t* to, Floats values, int count) {
@@ -98,35 +107,51 @@ void expand_side(const Shape& shape, const uint8_t* code, bool is_pairs, int fir
   }
 }
 
+// Writes kTileRows rows of left' * right. The last vector of `right` holds the columns from `last`
+// on. Inlined, it would lose registers to its callers' constants.
+__attribute__((noinline)) void multiply_band(const float* left, int left_stride, Matrix right,
+                                             int last, float* out, int64_t stride) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(out) + 2 * kTileRows * stride * sizeof(float);
+  for_each_strip(0, round_up(last, kLanes) + kLanes, [&](auto strip) {
+    constexpr int kVectors = decltype(strip)::kVectors;
+    // Each tile fetches its share of the band after the next, which the hardware does too late.
+    constexpr int kColumnBytes = kTileRows * sizeof(float);
+    TDMER_UNROLL
+    for (int i = 0; i < strip.kWidth * kColumnBytes; i += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(ahead + strip.first * kColumnBytes + i), 1);
+    }
+    Tile<kVectors> tile;
+    tile.add_product(left, 1, left_stride, right[0] + strip.first, right.columns, right.rows);
+    const int end = min(strip.kWidth - kLanes, last - strip.first);
+    tile.for_each([&](Floats& values, int row, int x) {
+      store(out + row * stride + strip.first + (x == strip.kWidth - kLanes ? end : x), values);
+    });
+  });
+}
+
 // A width of a vector or more ends with a vector that overlaps the one before.
 template <class Type>
-void write_product(Matrix left, Matrix right, int height, int width, uint8_t* out,
+void write_product(Matrix left, Matrix right, int height, int width, float* band, uint8_t* out,
                    int64_t row_bytes) {
   const int padded = round_up(width, kLanes), last = max(0, width - kLanes);
   for (int r = 0; r < right.rows; ++r) {
     store(right[r] + padded - kLanes, load<Floats>(right[r] + last));
   }
   for (int y = 0; y < height; y += kTileRows, out += kTileRows * row_bytes) {
-    const bool is_whole = y + kTileRows <= height && width >= kLanes;
-    for_each_strip(0, padded, [&](auto strip) {
-      Tile<decltype(strip)::kVectors> tile;
-      tile.add_product(left[0] + y, 1, left.columns, right[0] + strip.first, right.columns,
-                       right.rows);
-      if (is_whole) {
-        tile.for_each([&](Floats& values, int row, int x) {
-          write<Type>(out + row * row_bytes + min(strip.first + x, last) * Type::kBytes, values);
-        });
-        return;
-      }
-      float spilled[kTileRows][strip.kWidth];
-      tile.write(spilled[0], strip.kWidth);
-      for (int row = 0; row < min(kTileRows, height - y); ++row) {
-        for (int x = 0; x < strip.kWidth; x += kLanes) {
-          write<Type>(out + row * row_bytes + min(strip.first + x, last) * Type::kBytes,
-                      load<Floats>(spilled[row] + x), width);
-        }
-      }
-    });
+    const int rows = min(kTileRows, height - y);
+    if (Type::kBytes == 4 && rows == kTileRows && width >= kLanes) {
+      multiply_band(left[0] + y, left.columns, right, last, reinterpret_cast<float*>(out),
+                    row_bytes / 4);
+      continue;
+    }
+    const int stride = max(width, kLanes);
+    multiply_band(left[0] + y, left.columns, right, last, band, stride);
+    if (stride * Type::kBytes == row_bytes) {
+      write_run<Type>(band, rows * width, out);
+    } else {
+      for (int row = 0; row < rows; ++row)
+        write_run<Type>(band + row * stride, width, out + row * row_bytes);
+    }
   }
 }
 
@@ -145,8 +170,8 @@ void reconstruct_tensor(const FloatBatchParams& params, const uint8_t* code, con
     for (int x = 0; x < columns; x += kBlockColumns) {
       const int width = min(kBlockColumns, columns - x);
       expand_side(shape, code, !is_last, x, width, right);
-      write_product<Type>(left, right, height, width, out + (y * columns + x) * Type::kBytes,
-                          columns * Type::kBytes);
+      write_product<Type>(left, right, height, width, buffers.copied,
+                          out + (y * columns + x) * Type::kBytes, columns * Type::kBytes);
     }
   }
 }

@@ -133,13 +133,12 @@ class Fit {
     for (Progress progress;;) {
       const float ridge = progress.ridge(recipe);
       compute_mixer(ridge);
-      const float loss = project();
-      refit(ridge);
-      if (progress.record(loss, ridge)) copy(b_.factor, b_.best), copy(c_.factor, c_.best);
+      if (progress.record(project(), ridge)) copy(b_.factor, b_.best), copy(c_.factor, c_.best);
       if (progress.is_done(recipe, tolerance)) {
         copy(b_.best, b_.factor), copy(c_.best, c_.factor);
         return progress.best_ridge();
       }
+      refit(ridge);
       b_.extrapolate(progress.momentum(recipe));
       c_.extrapolate(progress.momentum(recipe));
     }

@@ -66,13 +66,12 @@ class Fit {
     for (Progress progress;;) {
       const float ridge = progress.ridge(recipe);
       compute_mixer(ridge);
-      const float loss = project();
-      refit(ridge);
-      if (progress.record(loss, ridge)) copy(kFactor, kBest);
+      if (progress.record(project(), ridge)) copy(kFactor, kBest);
       if (progress.is_done(recipe, arguments_.params.tolerance)) {
         copy(kBest, kFactor);
         return progress.best_ridge();
       }
+      refit(ridge);
       extrapolate(kB, progress.momentum(recipe));
       extrapolate(kC, progress.momentum(recipe));
     }

@@ -146,6 +146,13 @@ def test_degenerate_tensors_get_a_close_fit(backend, shape, rank):
     assert not (factors.to_tensor()[3].any() or decoded[3].any() or factors.errors[3] or errors[3])
 
 
+def test_a_large_offset_does_not_spoil_the_fit(backend):
+    """Its moments are singular to float32's precision."""
+    tensors = 1000 + torch.randn(16, 100, 1, 9, generator=torch.Generator().manual_seed(0))
+    count = 1 if backend.name == "emulated" else len(tensors)
+    assert tdmer.parafac(tensors[:count].to(backend.device), 9).errors.max() < 0.005
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_tensor_that_is_not_finite_is_named_and_spares_its_neighbours(backend, value):
     tensors = planted(3, (20, 4, 5), 3).to(backend.device)

@@ -30,12 +30,13 @@ def float_recipe_for(
 ) -> Recipe:
     """The start holds unit columns of the two short modes only, as (R, P + Q).
 
-    Ridges are read by the sweep's number, and momenta by the sweeps since the error last rose.
+    The schedule has a row for the start and one for each sweep. Ridges are read in order, and
+    momenta by the number of sweeps since the loss last rose.
     """
     random = np.random.RandomState(seed)  # NumPy keeps this stream fixed
     columns = [random.standard_normal((rank, shape[mode])) for mode in mode_order(shape)[1:]]
     start = np.concatenate([x / np.linalg.norm(x, axis=1, keepdims=True) for x in columns], axis=1)
-    steps = np.arange(sweeps)
+    steps = np.arange(sweeps + 1)
     last = np.log(_LAST_CODE_RIDGE if for_codes else _LAST_RIDGE)
     falling = np.log(_FIRST_RIDGE) + steps * np.log(_RIDGE_DECAY)
     ridges = np.exp(falling.clip(last, last - steps[::-1] * np.log(_FINAL_DECAY)))

@@ -63,7 +63,7 @@ def reconstruct(codes: Tensor, shape: ImageShape, precision: torch.dtype) -> Ten
 def _fit_short_modes(
     x: Tensor, total: Tensor, b: Tensor, c: Tensor, schedule: Tensor, tolerance: float, gain: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The b and c that were fitted from the point of least loss, and that sweep's ridge."""
+    """The b and c of least loss, and the ridge that the loss was measured with."""
     moments = x.mT @ x if x.shape[2] <= x.shape[1] else None
     ridges, momenta = schedule.to(x.dtype).T
     best, previous = [b, c], [b, c]
@@ -76,15 +76,18 @@ def _fit_short_modes(
         mixer = _solve(_gram(b) * _gram(c), pairs, gain + ridge)
         projected = mixer @ x.mT @ x if moments is None else mixer @ moments  # a @ x
         loss = 1 - (projected * pairs).sum((1, 2)) / total  # squared error plus ridge penalty
-        fitted = _refit(projected, projected @ mixer.mT, b, c, total, gain + ridge)
 
         is_best = running & (loss < least)
-        best = [torch.where(is_best[:, None, None], *two) for two in zip(fitted, best, strict=True)]
+        best = [torch.where(is_best[:, None, None], *two) for two in zip((b, c), best, strict=True)]
         least, best_ridge = loss.where(is_best, least), ridge.where(is_best, best_ridge)
         if number % CHECK_INTERVAL == 0 and tolerance:
             running, checked = running & (checked - least > tolerance * least.abs()), least
             if not running.any():
                 break
+        if number == len(ridges):
+            break
+
+        fitted = _refit(projected, projected @ mixer.mT, b, c, total, gain + ridge)
         streak = torch.where((loss < last) & (number > 1), streak + 1, 0)
         momentum = momenta[streak][:, None, None]
         b, c = (
