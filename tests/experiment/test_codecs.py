@@ -88,9 +88,9 @@ def test_joint_training_on_decoded_images_tests_on_originals(plan, monkeypatch, 
     """The paper's Table 6."""
     seen, make_batch = [], Pool._batch
 
-    def spy(pool, step, seeds):
+    def spy(pool, step, *rest):
         seen.append(step.new.images[step.positions])
-        return make_batch(pool, step, seeds)
+        return make_batch(pool, step, *rest)
 
     monkeypatch.setattr(Pool, "_batch", spy)
     run = Run(plan(learner="joint", classes=2, decoded_share=1, stream=stream))
