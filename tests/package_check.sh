@@ -37,7 +37,7 @@ for way in "$@"; do
         "$python" -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
       install dist/*.whl
       if [[ $cuda == on ]]; then
-        grep '^CUDA kernels: .*/nvidia/cu13/bin/nvcc$' build.log
+        grep 'CUDA kernels: .*/nvidia/cu13/bin/nvcc$' build.log
         env/bin/python -c 'import torch, tdmer._native as native; assert native.has_cuda'
       fi
       run_demo wheel

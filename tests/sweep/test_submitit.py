@@ -70,7 +70,7 @@ def test_slurm_gets_one_array_of_jobs_that_requeue(cli, write_sweep, fake_comman
 
 def gpu_requests(job):
     script = Path(f"runs/s/.submitit/{job}_submission.sh").read_text().splitlines()
-    return [line.removeprefix("#SBATCH --") for line in script if re.match("#SBATCH.*gpu", line)]
+    return [line.removeprefix("#SBATCH --") for line in script if re.search("--g(res|pu)", line)]
 
 
 @pytest.mark.parametrize(
