@@ -37,7 +37,10 @@ def launch(
     Only the leader touches the folder, so the other machines need not share it. Runs that name one
     folder as `first_tasks` train an identical first task once.
     """
-    with running_on(find_device(settings.device), settings.deterministic):
+    device = find_device("cpu")
+    with suppress(SettingsError):  # planning reports a missing GPU, unless the run has finished
+        device = find_device(settings.device)
+    with running_on(device, settings.deterministic):
         return _launch(settings, processes, watch, overwrite, first_tasks)
 
 
@@ -88,7 +91,7 @@ def _check_finished(
 
     The results stay valid if the checkpoint, the data or the device is no longer there.
     """
-    settings = _with_earlier_choices(replace(settings, device="cpu"), earlier)
+    settings = _with_earlier_choices(replace(settings, device="cpu", cuda_graphs=False), earlier)
     checkpoint = None
     with suppress(SettingsError):
         checkpoint = processes.from_leader(folder.read_checkpoint)

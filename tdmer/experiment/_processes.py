@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tdmer.data import Shard
 
-_PATIENCE = timedelta(hours=12)  # the others wait while the leader checks files or encodes
+_TIMEOUT = timedelta(hours=12)  # the others wait while the leader checks files or encodes
 
 T = TypeVar("T")
 
@@ -58,7 +58,10 @@ class ProcessGroup:
         return tensor
 
     def gather(self, rows: Tensor) -> Tensor:
-        """Every process's rows, in order of rank, on the leader's CPU. The others get their own."""
+        """Every process's rows, in order of rank, on the leader's CPU.
+
+        The other processes get back their own rows.
+        """
         if self.size == 1:
             return rows
         parts: list[Any] = [None] * self.size
@@ -87,7 +90,7 @@ def join_processes(device: torch.device) -> Iterator[ProcessGroup]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=_PATIENCE)
+    dist.init_process_group(backend, timeout=_TIMEOUT)
     yield ProcessGroup(dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()  # not after an error: it could wait for processes that never come
 

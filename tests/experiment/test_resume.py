@@ -71,6 +71,13 @@ def test_a_finished_run_is_reported_and_left_alone(tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_a_finished_run_needs_its_gpu_no_more(tmp_path):
+    results = run_in(tmp_path, classes=2)
+    assert run_in(tmp_path, classes=2, device="cuda:99", cuda_graphs=True) == results
+    with pytest.raises(SettingsError, match="no device 'cuda:99'"):
+        run_in(tmp_path / "new", device="cuda:99")
+
+
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize(
     ("change", "complaint"),

@@ -13,7 +13,7 @@ MOST_DEFAULT_WORKERS = 8
 
 
 def find_device(name: str) -> torch.device:
-    """Under torchrun, each process takes the GPU of its own number."""
+    """Under torchrun, each process uses the GPU of its local rank."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -38,7 +38,7 @@ def find_device(name: str) -> torch.device:
 
 
 def best_precision(device: torch.device, backbone: str) -> str:
-    """bf16 where the hardware multiplies in it, unless the CPU's fused float32 kernel is faster."""
+    """bf16 if the hardware supports it, unless the CPU's fused float32 kernel is faster."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
@@ -48,6 +48,6 @@ def best_precision(device: torch.device, backbone: str) -> str:
 
 
 def default_workers() -> int:
-    """One for each core that this process has to itself."""
+    """This process's share of the cores, up to MOST_DEFAULT_WORKERS."""
     share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return min(MOST_DEFAULT_WORKERS, share)

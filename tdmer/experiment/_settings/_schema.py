@@ -15,11 +15,11 @@ LARGEST_SEED = 2**32 - 1
 _HOW_TO_REGISTER = "One of your own needs @tdmer.register_{}, and --plugin FILE.py in a command"
 
 # Roles that often go together.
-_NEW_DATA = Role.PROTOCOL | Role.NOT_INHERITED
-_LAYOUT = _NEW_DATA | Role.ADDED_LATER
-_OF_THE_MEMORY = Role.FIXED | Role.AFTER_FIRST_TASK
+_NEW_DATA = Role.PROTOCOL | Role.NOT_INHERITED  # --from brings its own
+_LAYOUT = _NEW_DATA | Role.ADDED_LATER  # how to read a folder or table
+_OF_THE_MEMORY = Role.FIXED | Role.AFTER_FIRST_TASK  # is stored with the memory
 _COMPRESSION = Role.COMPRESSION | Role.AFTER_FIRST_TASK
-_STORAGE = _COMPRESSION | _OF_THE_MEMORY
+_STORAGE = _COMPRESSION | _OF_THE_MEMORY  # decides the coded exemplars
 _CODEC_OPTION = _STORAGE | Role.CODEC_OPTION | Role.DECODING
 _NEEDS_CODES = Role.NEEDS_CODES | Role.AFTER_FIRST_TASK
 _NETWORK_OPTION = Role.LEARNER_OPTION | Role.FIXED
@@ -41,13 +41,13 @@ class _CodecNames(Collection[str]):
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
-    """The defaults are the paper's iCaRL on CIFAR-100, Base0 Inc10. Planning fills in a None."""
+    """By default, iCaRL learns CIFAR-100 in ten tasks. Planning fills in a None."""
 
     dataset: str = setting("cifar100", "Data", "Data set", _NEW_DATA, among=DATASETS, label="{}")
     data: str | None = setting(
         None,
         "Data",
-        "Folder that holds the data set; without it, CIFAR-100 is fetched into ./data",
+        "Folder that holds the data set; without it, CIFAR is fetched into ./data",
         _NEW_DATA | Role.PATH,
     )
     labels: str | None = setting(
@@ -60,10 +60,17 @@ class Schema:
         None, "Data", "Name or number of the labels' column in a table or in Parquet files", _LAYOUT
     )
     class_depth: int | None = setting(
-        None, "Data", "Level of nested folders that names the classes; 1", _LAYOUT, within=(1, 100)
+        None,
+        "Data",
+        "Level of nested folders that names the classes (default: 1)",
+        _LAYOUT,
+        within=(1, 100),
     )
     test_split: str | None = setting(
-        None, "Data", "Split to test on, if the data has several; val before test", _LAYOUT
+        None,
+        "Data",
+        "Split to test on, if the data has several (default: val before test)",
+        _LAYOUT,
     )
     from_run: str | None = setting(
         None,
@@ -76,7 +83,7 @@ class Schema:
     image_size: int | None = setting(
         None,
         "Data",
-        "Side of an image in pixels; the data set's own",
+        "Side of an image in pixels (default: the data set's own)",
         Role.PROTOCOL | Role.FIXED,
         within=at_least(1),
         label="{} px",
@@ -139,7 +146,10 @@ class Schema:
         Role.MACHINE | Role.NOT_INHERITED,
     )
     augment: str | None = setting(
-        None, "Data", "Policy on top of crops and flips; the learner's own", among=POLICIES
+        None,
+        "Data",
+        "Policy on top of crops and flips (default: the learner's own)",
+        among=POLICIES,
     )
 
     memory: int | str | None = setting(
@@ -199,7 +209,7 @@ class Schema:
     raw_fraction: float | None = setting(
         None,
         "Memory",
-        "Share ε of the bytes that holds herded raw images; 0.2",
+        "Share ε of the bytes that holds herded raw images (default: 0.2)",
         _STORAGE,
         within=(0, 1),
         usual=0.2,
@@ -208,7 +218,7 @@ class Schema:
     max_error: float | None = setting(
         None,
         "Memory",
-        "Largest relative error τ of a coded exemplar; 0.07 for cp, else no limit",
+        "Largest relative error τ of a coded exemplar (default: 0.07 for cp, else no limit)",
         _STORAGE,
         within=at_least(0),
         label="τ={}",
@@ -216,7 +226,7 @@ class Schema:
     herd_coded: bool | None = setting(
         None,
         "Memory",
-        "Herd the coded exemplars too, instead of drawing them; off",
+        "Herd the coded exemplars too, instead of drawing them (default: off)",
         _STORAGE,
         usual=False,
         earlier=False,
@@ -237,14 +247,14 @@ class Schema:
     backbone: str | None = setting(
         None,
         "Training",
-        "resnet32 or another depth 6n + 2, resnet18, or timm/NAME; by image size",
+        "resnet32 or another depth 6n + 2, resnet18, or timm/NAME (default: by image size)",
         Role.FIXED,
         label="{}",
     )
     stem: str | None = setting(
         None,
         "Training",
-        "First layers of resnet18; by image size",
+        "First layers of resnet18 (default: by image size)",
         Role.FIXED,
         among=get_args(Stem),
     )
@@ -264,7 +274,7 @@ class Schema:
     epochs: int | None = setting(
         None,
         "Training",
-        "Epochs in each task, over all its stages; the learner's own",
+        "Epochs in each task, over all its stages (default: the learner's own)",
         _SCHEDULE,
         within=(1, 1_000_000),
         label="{} epochs",
@@ -272,12 +282,12 @@ class Schema:
     lr: float | None = setting(
         None,
         "Training",
-        "Highest learning rate in each task; the learner's own",
+        "Highest learning rate in each task (default: the learner's own)",
         _SCHEDULE,
         within=(1e-12, 1e6),
     )
     weight_decay: float | None = setting(
-        None, "Training", "Weight decay; the learner's own", _SCHEDULE, within=(0, 1e6)
+        None, "Training", "Weight decay (default: the learner's own)", _SCHEDULE, within=(0, 1e6)
     )
     optimizer: str | None = setting(
         None,
@@ -290,14 +300,14 @@ class Schema:
     batch_size: int | None = setting(
         None,
         "Training",
-        "Images in a step, over all processes; the learner's own",
+        "Images in a step, over all processes (default: the learner's own)",
         within=at_least(1),
         label="batch {}",
     )
     adaptive_share: float | None = setting(
         None,
         "Training",
-        "Share of new images whose decoded copies join each epoch; 0.1",
+        "Share of new images whose decoded copies join each epoch (default: 0.1)",
         _COMPRESSION,
         within=(0, 1),
         usual=0.1,
@@ -305,7 +315,7 @@ class Schema:
     decoded_share: float | None = setting(
         None,
         "Training",
-        "Share of new images that each epoch replaces by decoded ones; 0",
+        "Share of new images that each epoch replaces by decoded ones (default: 0)",
         _COMPRESSION | Role.DECODING,
         within=(0, 1),
         usual=0.0,
@@ -349,7 +359,7 @@ class Schema:
     expansion: int | None = setting(
         None,
         "Learner",
-        "ACIL: width of the random features; by data set",
+        "ACIL: width of the random features (default: by data set)",
         _NETWORK_OPTION,
         within=(1, 65_536),
     )
@@ -371,14 +381,14 @@ class Schema:
     dytox_rate: float | None = setting(
         None,
         "Learner",
-        "DyTox: peak learning rate; by batch size",
+        "DyTox: peak learning rate (default: by batch size)",
         Role.LEARNER_OPTION,
         within=(1e-9, 10),
     )
     patch_size: int | None = setting(
         None,
         "Learner",
-        "DyTox: side of a patch; by image size",
+        "DyTox: side of a patch (default: by image size)",
         _NETWORK_OPTION,
         within=at_least(1),
     )
@@ -409,7 +419,7 @@ class Schema:
     precision: str = setting(
         AUTO,
         "Run",
-        "Of training; auto is bf16 if the hardware has it",
+        "Precision of training; auto is bf16 if the hardware has it",
         Role.MACHINE | Role.NOT_INHERITED,
         among=(AUTO, "bf16", "fp32"),
         earlier="fp32",
@@ -433,7 +443,7 @@ class Schema:
     out: str | None = setting(
         None,
         "Run",
-        "Folder for the checkpoint and results.json; one under ./runs named after the run",
+        "Folder for the checkpoint and results.json (default: one under ./runs named after the run)",
         Role.UNRECORDED | Role.PATH,
     )
     checkpoint_every: float = setting(
@@ -452,7 +462,7 @@ class Schema:
     workers: int | None = setting(
         None,
         "Run",
-        "Processes that read image files; one a core, up to 8",
+        "Processes that read image files (default: one a core, up to 8)",
         Role.UNRECORDED,
         within=(0, 1024),
     )

@@ -18,7 +18,10 @@ from tdmer.ops import convolve, suits_winograd
 def forward_in(
     precision: str, network: Callable[[Tensor], Any], images: Tensor, may_fuse: bool = True
 ) -> Any:
-    """The outputs are never bf16, so that no loss is. Fused layers call none of torch's."""
+    """Run the network in this precision. bf16 outputs become float32, for the losses.
+
+    Set `may_fuse=False` if torch's own layer functions must be called.
+    """
     if precision != "bf16":
         if images.device.type != "cpu":
             return network(images)

@@ -1,4 +1,4 @@
-"""A training step replayed from a CUDA graph, which spares it a thousand launches."""
+"""A training step replayed from a CUDA graph, which replaces about a thousand launches by one."""
 
 import gc
 import warnings
@@ -83,7 +83,7 @@ class GraphedUpdates:
 
     def _record(self, size: int) -> bool:
         self._optimizer.zero_grad()
-        # A fused optimiser already counts its steps on the device, and only wants to be told so.
+        # A fused optimiser already counts its steps on the device, so only the flag needs setting.
         groups = [x for x in self._optimizer.param_groups if x.get("capturable") is False]
         for group in groups:
             group["capturable"] = True
@@ -174,7 +174,7 @@ def warm_up(step: Step, device: torch.device) -> Tensor:
 
 
 def record(step: Step, device: torch.device, pool: Any) -> Recording:
-    """Runs nothing yet. A loader's threads may go on using the GPU meanwhile."""
+    """Capture the step without running it. A loader's threads may use the GPU meanwhile."""
     graph, side = torch.cuda.CUDAGraph(), _side_stream(device)
     generator = torch.cuda.default_generators[side.device.index]
     spare = generator.clone_state()

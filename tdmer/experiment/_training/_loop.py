@@ -58,7 +58,8 @@ class StageTrainer:
             torch.compiler.reset()  # or the earlier stages would use up its limit of variants
             objective.compile(dynamic=False)
         shared = DistributedDataParallel(objective) if processes.size > 1 else objective
-        # Not a method: a cycle would keep this stage's graphs alive into the next one's capture.
+        # A bound method would make a reference cycle, which would keep this stage's graphs alive
+        # while the next stage captures its own.
         self._update = partial(_update, shared, self.optimizer)
         self._graphed = None
         on_trial = training.cuda_graphs is None and device.type == "cuda" and processes.size == 1
@@ -69,41 +70,38 @@ class StageTrainer:
 
     def train_epoch(self, epoch: int, pool: Pool, length: int, monitor: Monitor) -> int:
         """Train on `length` images of the pool, and return the number of updates."""
-        task, stage, processes, size = (
-            self._task,
-            self._stage,
-            self._processes,
-            self._training.batch_size,
-        )
+        task, stage, processes = self._task, self._stage, self._processes
+        size = self._training.batch_size
         monitor.epoch_started(task, stage, epoch, self.epochs)
         stage.network.train()
 
         place = (self._training.seed, task.index, stage.name, epoch)
         generator = torch.Generator().manual_seed(derive_seed(*place, "batches"))
-        totals = [min(size, length - start) for start in range(0, length, size)]
+        batch_sizes = [min(size, length - start) for start in range(0, length, size)]
         loss_sum, part = torch.zeros((), device=self._device), -1
         with seeded(derive_seed(*place, "layers", processes.rank), self._device):
             batches = pool.epoch(length, size, generator, processes.shard, stage.repeats)
-            for number, (batch, total) in enumerate(zip(batches, totals, strict=True)):
-                if part != (part := number * stage.rate_changes // len(totals)):
+            for number, (batch, total) in enumerate(zip(batches, batch_sizes, strict=True)):
+                new_part = number * stage.rate_changes // len(batch_sizes)
+                if new_part != part:
+                    part = new_part
                     for group in self.optimizer.param_groups:
                         group["lr"] = stage.learning_rate(epoch, part)
                 loss_sum.add_(self.step(batch, total), alpha=total / processes.size)
                 monitor.step_finished(total)
         self.optimizer.zero_grad()
 
-        # The epoch's only waits for the device. The last step can ruin the weights unseen.
+        # Only here does the epoch wait for the device. The weights are checked too, because no
+        # loss follows the last step.
         mean_loss = processes.sum(loss_sum).item() / length
         weights_finite = torch.stack([p.isfinite().all() for p in self._parameters]).all()
         if not (math.isfinite(mean_loss) and weights_finite):
-            fault = (
-                "the weights overflowed"
-                if math.isfinite(mean_loss)
-                else f"the loss became {mean_loss}"
-            )
+            fault = "the weights overflowed"
+            if not math.isfinite(mean_loss):
+                fault = f"the loss became {mean_loss}"
             raise DivergenceError(f"{fault} in task {task.index + 1}, epoch {epoch + 1}")
         monitor.epoch_finished(mean_loss)
-        return len(totals)
+        return len(batch_sizes)
 
     def image_cost(self, learner: nn.Module, pool: Pool, length: int) -> float:
         """The multiply-adds for each image, from a step that is then undone."""
@@ -119,7 +117,7 @@ class StageTrainer:
         optimizer.zero_grad()
         learner.load_state_dict(state)
         for parameter, before in zip(self._parameters, trained, strict=True):
-            parameter.data.copy_(before)  # it may belong to the stage alone
+            parameter.data.copy_(before)  # it may be missing from the learner's state dict
         return meter.multiply_adds / max(size, 1)
 
     def step(self, batch: Batch, total: int) -> Tensor:
@@ -127,9 +125,8 @@ class StageTrainer:
         mixed: Any = batch if self._stage.mix is None else self._stage.mix(batch)
         if self._graphed is not None:
             return self._graphed(mixed)
-        return self._update(
-            mixed, total / self._processes.size
-        )  # the processes' gradients are averaged
+        # The processes' gradients are averaged, so each divides by its share of the total.
+        return self._update(mixed, total / self._processes.size)
 
 
 def _update(
@@ -149,7 +146,7 @@ def _update(
 class _Objective(nn.Module):
     """The sum of the images' losses, each weighted by its kind.
 
-    It owns just the trained parameters, so that no buffer passes between the processes.
+    It registers only the trained parameters, so DistributedDataParallel broadcasts no buffers.
     """
 
     def __init__(
@@ -168,9 +165,11 @@ class _Objective(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         if len(batch.labels) == 0 and not self._sync_bn:
             return torch.stack([0 * parameter.sum() for parameter in self.trained]).sum()
-        needs_own = self._sync_bn or len(batch.labels) == 1
-        with OwnBatchNorm(self._sync_bn) if needs_own else nullcontext():
-            outputs = forward_in(self._precision, self._stage.network, batch.images, not needs_own)
+        needs_own_norm = self._sync_bn or len(batch.labels) == 1
+        with OwnBatchNorm(self._sync_bn) if needs_own_norm else nullcontext():
+            outputs = forward_in(
+                self._precision, self._stage.network, batch.images, not needs_own_norm
+            )
         losses = self._stage.loss(outputs, batch)
         if losses.shape != batch.kinds.shape:
             raise SettingsError(
