@@ -20,6 +20,7 @@ from bench import (
     locking,
     policies,
     scaling,
+    streaming,
     tasks,
     training,
 )
@@ -35,6 +36,7 @@ PARTS: dict[str, Callable[[Rig], Iterable[Row]]] = {
     "jpeg": decoding.jpeg_rows,
     "batch": batches.rows,
     "policy": policies.rows,
+    "stream": streaming.rows,
     "lock": locking.rows,
     "training": training.rows,
     "tensorly": encoding.tensorly_rows,

@@ -12,8 +12,11 @@ from tdmer.data._adaptation import Adaptation
 from tdmer.data._feeds import Epoch, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._policies import POLICIES, Policy
-from tdmer.memory import ReplayMemory
-from tdmer.ops import Augment, Batch
+from tdmer.data._uploads import Uploads
+from tdmer.memory import EpochReader, ReplayMemory
+from tdmer.ops import Augment, Batch, is_better_on_host, upload
+
+_CPU = torch.device("cpu")
 
 
 class Pool:
@@ -21,6 +24,7 @@ class Pool:
 
     Images that `adaptation` has passed through its codec count as new images. `extras` has the
     one row of each extra that new images get, and `left_out` names exemplars that are not drawn.
+    For a GPU without its kernels, batches are made on the CPU and then uploaded.
     """
 
     def __init__(
@@ -50,7 +54,11 @@ class Pool:
         if extras and len(memory):
             stored = memory.get_extras(positions[: len(memory)])
             self._extras = {name: torch.cat([stored[name], row]) for name, row in extras.items()}
-        self._feed = open_feed(new, memory, augment, adaptation)
+        self._device, self._uploads = memory.device, Uploads(memory.device)
+        ops = ["batch", "policy"] if POLICIES[policy] else ["batch"]
+        self._workplace = _CPU if is_better_on_host(memory.device, *ops) else memory.device
+        self._reader = EpochReader(memory, self._workplace)
+        self._feed = open_feed(new, memory, augment, adaptation, self._workplace)
         self._policy = Policy(policy, self._feed.size, augment) if POLICIES[policy] else None
 
     def __len__(self) -> int:
@@ -79,25 +87,27 @@ class Pool:
         order = self._positions[order[:drawn], None].expand(-1, repeats).flatten()[:length]
         draws = self._augment.draw(length, self._feed.size, generator)
         transforms = self._policy.draw(length, generator) if self._policy else torch.empty(0)
-        transforms = transforms.to(self._memory.device)
+        transforms = upload(transforms, self._workplace)
         parts = (shard.of(i, min(i + batch_size, length)) for i in range(0, length, batch_size))
         slices = [slice(part.start, part.stop) for part in parts]
         steps = self._feed.steps(Epoch(order, draws, slices), generator)
         for step, places in zip(steps, slices, strict=True):
-            yield self._with_extras(self._batch(step, transforms[places]), step.positions)
+            images, *rest = self._batch(step, order[places], transforms[places])
+            batch = Batch(self._uploads.send(images), *(upload(x, self._device) for x in rest))
+            yield self._with_extras(batch, step.positions)
 
     def _with_extras(self, batch: Batch, positions: Tensor) -> Batch:
         if not self._extras:
             return batch
-        rows = positions.clamp(max=len(self._memory))
+        rows = upload(positions, self._device).clamp(max=len(self._memory))
         return _batch_type(*self._extras)(*batch, *(x[rows] for x in self._extras.values()))
 
-    def _batch(self, step: Step, transforms: Tensor) -> Batch:
+    def _batch(self, step: Step, order: Tensor, transforms: Tensor) -> Batch:
         index, new, draws = step
         augment, policy = self._augment, self._policy
         if policy is None:
-            return Batch(*self._memory.batch(index, new, augment, torch.float32, draws, False))
-        pixels, labels, kinds = self._memory.batch(index, new, policy.before, None, draws, False)
+            return Batch(*self._reader.batch(index, order, new, augment, torch.float32, draws))
+        pixels, labels, kinds = self._reader.batch(index, order, new, policy.before, None, draws)
         return Batch(policy.apply(pixels, transforms), labels, kinds)
 
 

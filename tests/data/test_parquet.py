@@ -8,6 +8,7 @@ import torch
 from tdmer.data._dataset import DataError, DataOptions
 from tdmer.data._images import open_images
 from tdmer.data._registry import check_images
+from tdmer.data._workers import Workers
 from tests.data.pictures import flat, levels, open_set
 
 
@@ -73,7 +74,9 @@ def test_damaged_cells_are_skipped_and_the_rest_streams(tmp_path):
         open_set("parquet", tmp_path), [0], DataOptions(skip_damaged=True)
     )
     assert skipped == [f"row {row} of {tmp_path / 'train-0.parquet'}" for row in (1, 2)]
-    streamed = open_images(dataset.train, [0], 0, torch.device("cpu"), stream=True, workers=2)
+    streamed = open_images(
+        dataset.train, [0], 0, torch.device("cpu"), stream=True, workers=Workers(2)
+    )
     assert [batch.images[:, 0, 0, 0].tolist() for batch in streamed.batches(2)] == [[1, 4], [5]]
 
 
