@@ -82,18 +82,6 @@ def test_each_policy_is_held_against_a_batch_without_one(tmp_path):
     assert goals == [(name, "no policy", 2) for name in ("RandAugment", "AutoAugment", "Cutout")]
 
 
-<<<<<<< HEAD
-def test_streaming_is_held_against_torchvisions_loader(tmp_path):
-    status, table = run(tmp_path, "stream")
-    ours, rival = table["rows"]
-    assert status == 0
-    assert ours["against"] == rival["contender"]
-    assert rival["contender"]["name"].startswith("torchvision")
-    assert all(row["result"] == 1 / row["contender"]["seconds"] for row in (ours, rival))
-
-
-=======
->>>>>>> parafac
 def test_parafac_is_held_against_its_three_rivals(tmp_path):
     status, table = run(tmp_path, "parafac")
     goals = [row for row in table["rows"] if row["at_least"]]
@@ -111,8 +99,6 @@ def test_the_rival_reconstructs_what_the_batch_op_does():
     index = torch.tensor([2, 0])
     rival = reconstruct_with_bmm(codes, index, (9, 4, 5), torch.float32, torch.float32)
     torch.testing.assert_close(rival, decode_float_cp(codes, (9, 4, 5), index))
-<<<<<<< HEAD
-=======
 
 
 def test_streaming_is_held_against_torchvisions_loader(tmp_path):
@@ -122,7 +108,6 @@ def test_streaming_is_held_against_torchvisions_loader(tmp_path):
     assert ours["against"] == rival["contender"]
     assert rival["contender"]["name"].startswith("torchvision")
     assert all(row["result"] == 1 / row["contender"]["seconds"] for row in (ours, rival))
->>>>>>> parafac
 
 
 def test_herding_is_timed(tmp_path):
