@@ -105,16 +105,22 @@ class TwinBackend:
         self, tensors: Tensor, recipe: Recipe, tolerance: float, out: Tensor, errors: Tensor
     ) -> None:
         precision = precision_on(tensors.device)
-        for piece in pieces(len(tensors), image_shape(tensors), len(recipe.start)):
+        for piece in _tensor_pieces(len(tensors), image_shape(tensors), len(recipe.start)):
             errors[piece] = twin_fit.parafac(
                 tensors[piece], recipe, tolerance, out[piece], precision
             )
 
     def float_batch(self, inputs: FloatBatchInputs, out: Batch) -> None:
-        for piece in pieces(len(inputs.positions), inputs.store.shape, inputs.store.decoder.rank):
+        store = inputs.store
+        for piece in _tensor_pieces(len(inputs.positions), store.shape, store.decoder.rank):
             some = inputs._replace(positions=inputs.positions[piece])
             part = Batch(*(tensor[piece] for tensor in out))
             twin_batch.float_batch(some, part, precision_on(out.images.device))
+
+
+def _tensor_pieces(count: int, shape: ImageShape, rank: int) -> Iterator[slice]:
+    """These twins pair the last two modes at most, where the images' twins pair the first two."""
+    return pieces(count, (shape[1], shape[2], shape[0]), rank)
 
 
 def _in_whole_tiles(images: Tensor) -> ImageShape:

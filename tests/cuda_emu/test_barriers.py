@@ -81,7 +81,8 @@ def test_the_float_comparisons_pass_through_every_barrier(gpu):
 
 @pytest.mark.parametrize("site", FLOAT_SITES)
 def test_removing_a_float_barrier_fails_a_comparison(gpu, site):
-    with gpu.configured(skipped_barrier=site), pytest.raises(AssertionError):
+    """Threads that disagree about the loss part ways, which the emulation reports."""
+    with gpu.configured(skipped_barrier=site), pytest.raises((AssertionError, RuntimeError)):
         compare_floats(gpu)
 
 

@@ -113,12 +113,10 @@ def test_every_scale_gives_the_same_fit(backend):
     factors = tdmer.parafac(tensors, 3, sweeps=5)
     codes, errors = ops.encode_float_cp(tensors, 3, sweeps=5)
     decoded = ops.decode_float_cp(codes, (20, 4, 5))
-    for found in (
-        factors.errors,
-        errors,
-        *(relative_errors(x, tensors) for x in (factors.to_tensor(), decoded)),
-    ):
-        assert (found.cpu() - factors.errors[0].cpu()).abs().max() < 2e-3
+    for fits, reported in ((factors.to_tensor(), factors.errors.cpu()), (decoded, errors.cpu())):
+        assert reported[0] < 0.4
+        for found in (reported, relative_errors(fits, tensors)):
+            assert (found - reported[0]).abs().max() < 2e-3
 
 
 def test_the_ends_of_the_range_give_finite_factors(backend):

@@ -14,7 +14,7 @@ DEFAULT_TOLERANCE = 1e-4
 MAX_SEED = 2**32 - 1
 CHECK_INTERVAL = 5  # sweeps between tests of the tolerance
 
-_FIRST_RIDGE, _RIDGE_DECAY, _LAST_RIDGE = 0.3, 0.8, 1e-4
+_FIRST_RIDGE, _RIDGE_DECAY, _LAST_RIDGE = 0.1, 0.8, 1e-4
 _LAST_CODE_RIDGE = 0.015  # rounding ruins components that cancel each other
 _FINAL_DECAY = 1 / 3  # with which a short schedule still ends at the last ridge
 
