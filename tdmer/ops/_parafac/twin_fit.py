@@ -34,8 +34,8 @@ def parafac(
     total = x.square().sum((1, 2)).clamp_min(1)  # only zeros have less
 
     gain = _FLOAT64_GAIN if out.dtype == torch.float64 else DIAGONAL_GAIN
-    start = recipe.start.to(precision).expand(len(x), -1, -1).split(sides, dim=2)
-    b, c, ridge = _fit_short_modes(x, total, *start, recipe.schedule, tolerance, gain)
+    b, c = recipe.start.to(precision).expand(len(x), -1, -1).split(sides, dim=2)
+    b, c, ridge = _fit_short_modes(x, total, b, c, recipe.schedule, tolerance, gain)
     if out.dtype == torch.uint8:
         b, c = _snap(b), _snap(c)
     a = _solve(_gram(b) * _gram(c), khatri_rao(b, c), gain + ridge) @ x.mT
