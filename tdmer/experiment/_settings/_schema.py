@@ -443,7 +443,7 @@ class Schema:
     out: str | None = setting(
         None,
         "Run",
-        "Folder for the checkpoint and results.json (default: one under ./runs named after the run)",
+        "Folder for the checkpoint and results.json (default: in ./runs, named after the run)",
         Role.UNRECORDED | Role.PATH,
     )
     checkpoint_every: float = setting(
