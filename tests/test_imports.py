@@ -38,7 +38,7 @@ def module_name(path):
 
 FILES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
 PACKAGES = {name for name, path in FILES.items() if path.name == "__init__.py"}
-DOORS = PACKAGES - {"tdmer.ops._sparse"}  # a folder of ops, with no door of its own
+DOORS = PACKAGES - {"tdmer.ops._sparse", "tdmer.ops._parafac"}  # folders of ops, with no doors
 
 
 def imported_modules(source):
