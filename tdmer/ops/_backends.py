@@ -18,6 +18,7 @@ from tdmer.ops._backend import Backend
 from tdmer.ops._gpu import why_no_gpu
 from tdmer.ops._layout import ImageShape
 from tdmer.ops._native_backend import NativeBackend, is_native_shape
+from tdmer.ops._parafac import layout as floats
 from tdmer.ops._partial_backend import PartialBackend
 from tdmer.ops._self_test import OPS
 from tdmer.ops._sparse.tables import NATIVE_BYTES
@@ -45,6 +46,16 @@ def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backen
     return _fall_back(
         f"the native kernels take up to {_native_backend.MAX_CHANNELS} channels, sides of "
         f"{_native_backend.MAX_SIDE} and rank {_native_backend.MAX_RANK}"
+    )
+
+
+def select_float_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:
+    backend = backend_on(device)
+    if backend is TWIN or floats.is_native_tensor(shape, rank):
+        return backend
+    return _fall_back(
+        f"the native kernels take float tensors of up to {floats.MAX_NATIVE_VALUES:,} values, "
+        f"sides of {floats.MAX_NATIVE_SIDE:,} and rank {floats.MAX_NATIVE_RANK}"
     )
 
 
@@ -177,7 +188,7 @@ def _native_module() -> ModuleType | str:
     except ImportError as error:
         return f"the native kernels do not load ({error}); reinstall tdmer"
     has_same_tables = getattr(native, "sparse_tables_bytes", None) == NATIVE_BYTES
-    if not (has_same_tables and hasattr(native.Kernels, "policy")):  # the newest op
+    if not (has_same_tables and all(hasattr(native.Kernels, op) for op in OPS)):
         return "the native kernels are out of date; reinstall tdmer"
     return native
 
