@@ -9,14 +9,14 @@ from torch import Tensor
 import tdmer
 from bench.ceilings import share, threads_suffix, transform_operations
 from bench.equal_psnr import sparse_tucker_like_cp
-from bench.jpeg_rival import jpeg_decoders
+from bench.jpeg_rival import jpeg_decoders, race_against
 from bench.rig import Rig
 from bench.table import Entry, Row, Share, versus
 from tdmer.ops import _twin_cp
 from tests.photos import TUNED_RANKS, psnr
 
 TIMES_MATMUL = {32: 3, 224: 1.5}
-TIMES_SIMPLEJPEG = {("CP", 32): 6, ("SparseTucker", 32): 1, ("SparseTucker", 224): 1}
+TIMES_SIMPLEJPEG = {("CP", 32): 6, ("SparseTucker", 32): 3, ("SparseTucker", 224): 1}
 GPU_IMAGES_A_SECOND = {32: 100_000_000, 224: 700_000}
 
 _GPU_BYTES = 1 << 30
@@ -58,14 +58,8 @@ def jpeg_rows(rig: Rig) -> Iterator[Row]:
         level = psnr(images, codes["CP"].decode(range(len(images))))
         decoders = jpeg_decoders(rig, images, level)
         with rig.limit_threads(None if rig.on_gpu else 1) as limited:
-            seconds = limited.race(
-                {name: each.decode for name, each in codes.items()}
-                | {rival.name: rival.work for rival in decoders if rival.work}
-            )
-            settings = [
-                Entry(name, seconds[name] / len(images) if work else None, quality)
-                for name, work, quality in decoders
-            ]
+            ours = {name: each.decode for name, each in codes.items()}
+            seconds, settings = race_against(limited, ours, decoders, len(images))
             for name, coded in codes.items():
                 each = seconds[name] / len(coded)
                 yield versus(

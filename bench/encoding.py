@@ -1,6 +1,7 @@
-"""Encoding, beside the torch twin and TensorLy."""
+"""Encoding, beside the torch twin, TensorLy and simplejpeg."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import tdmer
-from bench.ceilings import share, transform_operations
+from bench.ceilings import share, threads_suffix, transform_operations
 from bench.equal_psnr import sparse_tucker_like_cp
+from bench.jpeg_rival import jpeg_encoders, race_against
 from bench.rig import Rig
 from bench.table import Entry, Row, Share, versus
 from bench.tensorly_rival import fastest_parafac
@@ -20,6 +22,8 @@ from tests.photos import TUNED_RANKS, psnr
 
 TIMES_THE_TWIN = {32: 8, 224: 2}
 TIMES_TENSORLY = {32: 200, 224: 50}
+AS_LONG_AS_SIMPLEJPEG = {32: 3}
+PERCENT_OF_THE_CEILING = {32: 75}
 GPU_IMAGES_A_SECOND = {32: 1_000_000, 224: 8_000}
 
 _GPU_BYTES = 1 << 28
@@ -31,7 +35,8 @@ _COUNTED_IMAGES = {32: 8, 224: 2}
 def rows(rig: Rig) -> Iterator[Row]:
     for side in rig.sides:
         yield from _cp_rows(rig, side)
-        yield _sparse_tucker_row(rig, side)
+        with rig.limit_threads(None if rig.on_gpu else 1) as limited:
+            yield _sparse_tucker_row(limited, side)
 
 
 def tensorly_rows(rig: Rig) -> Iterator[Row]:
@@ -65,15 +70,26 @@ def _cp_rows(rig: Rig, side: int) -> Iterator[Row]:
     twin_codes = twins[pieces[0]]()[: len(images)]
     twin_psnr = psnr(images, _twin_cp.reconstruct(twin_codes, image_shape(images), torch.float32))
     ours = Entry("tdmer", each["ours"], _quality(images, tdmer.compress(batch, codec)))
+    counted = _cp_share(rig, images, codec, each["ours"])
     yield versus(
         work,
         ours,
         [Entry(f"torch twin, {piece} at a time", each[piece], twin_psnr) for piece in pieces],
         at_least=None if rig.on_gpu else TIMES_THE_TWIN[side],
-        share=_cp_share(rig, images, codec, each["ours"]),
+        share=counted,
     )
     if rig.on_gpu:
         yield Row(work, ours, None, 1 / each["ours"], "images/s", GPU_IMAGES_A_SECOND[side])
+    elif percent := PERCENT_OF_THE_CEILING.get(side):
+        yield Row(
+            f"{work}, of the ceiling",
+            ours,
+            None,
+            100 * counted.fraction,
+            "%",
+            percent,
+            share=counted,
+        )
 
 
 def _sparse_tucker_row(rig: Rig, side: int) -> Row:
@@ -81,13 +97,17 @@ def _sparse_tucker_row(rig: Rig, side: int) -> Row:
     images, codec = rig.images(side), sparse_tucker_like_cp(rig, side)
     batch = rig.filled(images, _GPU_BYTES)
     codes = tdmer.compress(batch, codec)
-    each = rig.race({0: partial(tdmer.compress, batch, codec)}, rounds=3)[0] / len(batch)
+    quality, work = _quality(images, codes), partial(tdmer.compress, batch, codec)
+    encoders = [] if rig.on_gpu else jpeg_encoders(images, quality)
+    seconds, settings = race_against(rig, {"ours": work}, encoders, len(images))
+    ours = Entry("tdmer", seconds["ours"] / len(batch), quality)
     operations = 2 * transform_operations(codec, images[0])
-    return Row(
-        f"SparseTucker encode, {side}²",
-        Entry("tdmer", each, _quality(images, codes)),
-        share=share(rig, each, operations, (batch.nbytes + codes.nbytes) / len(batch)),
-    )
+    counted = share(rig, ours.seconds, operations, (batch.nbytes + codes.nbytes) / len(batch))
+    name = f"SparseTucker encode, {side}²{threads_suffix(rig)}"
+    if rig.on_gpu:
+        return Row(name, ours, share=counted)
+    row = versus(name, ours, settings, at_most=AS_LONG_AS_SIMPLEJPEG.get(side), share=counted)
+    return replace(row, result=row.result and 1 / row.result, unit="times as long")
 
 
 def _encode_with_twin(images: Tensor, rank: int, piece: int) -> Tensor:

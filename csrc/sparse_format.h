@@ -37,6 +37,16 @@ constexpr int kFractionBits = 6;
 constexpr int kStepShift = 16 + kWorkingBits - kFractionBits;
 constexpr int kLargestDropped = 1 << 10;
 
+// The CPU's encoder tries this many extents at once. Entries have three times as many
+// distributions.
+constexpr int kTrials = 8;
+
+// From a state plus kStates, tANS writes (value + bias) >> (kStateBits + 1) bits. What is left of
+// the value, plus `offset`, is the next state's place in `encoder_states`.
+struct EncoderStep {
+  int16_t bias, offset, is_escaped;
+};
+
 struct Tables {
   float cosines[kTile][kTile];          // [frequency][sample]
   float colours[kGroupChannels][4][4];  // [channels - 1][frequency][channel]
@@ -57,6 +67,15 @@ struct Tables {
   // Two of the above again, in the form that takes a CPU the fewest instructions.
   uint32_t wide_transitions[kDistributions * kStates];  // bits | symbol << 8 | next state << 16
   uint16_t distribution_starts[8 * kScores];            // times kStates, for any score in int16
+
+  // Likewise for the CPU's encoder. Entries' distributions go by [place in a group of
+  // three][group].
+  int32_t cosine_pairs[kTile / 2][kTile];  // [two samples][frequency]
+  int32_t cheapest_token;                  // the lowest price of an entry that is not zero
+  int16_t trial_priors[kChannelClasses][32][2 * kTrials];  // the first extents, then the last
+  int16_t score_limits[3][kTrials];                        // each distribution's highest score
+  int16_t price_steps[2 + kTokens][3][kTrials];  // two rows of zeros, then differences in a group
+  EncoderStep encoder_steps[kDistributions * kTokens];
 };
 
 }  // namespace tdmer::sparse

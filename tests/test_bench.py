@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench import command
-from bench.jpeg_rival import jpeg_decoders
+from bench.jpeg_rival import jpeg_decoders, jpeg_encoders
 from bench.rig import Rig
 from bench.table import Entry, Row, render, versus
 
@@ -31,12 +31,12 @@ def test_the_table_and_the_json_hold_every_goal(tmp_path, capsys):
 
     rows = table["rows"]
     assert [line.split("|")[1].strip() for line in lines] == [row["work"] for row in rows]
-    goals = [row for row in rows if row["at_least"]]
+    goals = [row for row in rows if row["at_least"] and row["against"]]
     assert [(row["against"]["name"].split(",")[0], row["at_least"]) for row in goals] == [
         ("torch twin", 8),
         ("torch.bmm", 3),
         ("simplejpeg", 6),
-        ("simplejpeg", 1),
+        ("simplejpeg", 3),
         *[("PIL and torchvision", 30)] * 3,
         ("TensorLy", 200),
     ]
@@ -48,7 +48,16 @@ def test_the_table_and_the_json_hold_every_goal(tmp_path, capsys):
         assert row["against"]["psnr"] == pytest.approx(row["contender"]["psnr"], abs=0.3)
     assert goals[2]["against"]["psnr"] >= goals[2]["contender"]["psnr"]
     assert goals[1]["share"]["operations"] == 2 * 12 * 3 * 32 * 32
-    assert sum(row["at_most"] is not None for row in rows) == 14
+    assert sum(row["at_most"] is not None for row in rows) == 15
+
+    by_work = {row["work"]: row for row in rows}
+    row = by_work["CP encode, 32², of the ceiling"]
+    assert (row["result"], row["at_least"]) == (100 * row["share"]["fraction"], 75)
+    row = by_work["SparseTucker encode, 32², 1 thread"]
+    ours, rival = row["contender"], row["against"]
+    assert (rival["name"].split(",")[0], row["at_most"]) == ("simplejpeg", 3)
+    assert row["result"] == pytest.approx(ours["seconds"] / rival["seconds"])
+    assert rival["psnr"] >= ours["psnr"]
 
 
 def test_training_is_held_against_the_plain_loop(tmp_path):
@@ -97,6 +106,7 @@ def test_a_missing_rival_is_shown_and_meets_no_target(monkeypatch):
     (decoder,) = jpeg_decoders(rig, rig.images(32), 30)
     text = render({}, [versus("work", Entry("ours", 1.0), [Entry(decoder.name)], at_least=1)])
     assert "simplejpeg is missing" in text
+    assert "simplejpeg is missing" in jpeg_encoders(rig.images(32), 30)[0].name
     assert "0 of 1 targets" in text
 
 

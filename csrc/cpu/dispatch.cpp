@@ -58,8 +58,9 @@ struct Threaded {
                   int64_t count, const Launch& launch) {
     const int64_t bytes = kIsa.scratch_bytes(op, params.shape);
     const int threads = team_size(op, params.shape, count, launch.threads, bytes);
-    parallel_for(count, threads, [&](int64_t image, int thread) {
-      kernel(params, image, static_cast<char*>(launch.workspace) + thread * bytes);
+    const int at_once = op == Op::kSparseDecode ? codes_at_once(params.shape) : 1;
+    parallel_for((count + at_once - 1) / at_once, threads, [&](int64_t item, int thread) {
+      kernel(params, item, static_cast<char*>(launch.workspace) + thread * bytes);
     });
   }
 

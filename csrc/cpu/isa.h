@@ -6,6 +6,15 @@
 
 namespace tdmer::cpu {
 
+// SparseTucker's decoder reads streams side by side. If an image has only one stream, a call of
+// `sparse_decode` takes a group of images.
+constexpr int kSideBySide = 8;
+static constexpr int codes_at_once(const Shape& shape) {
+  return shape.channels <= sparse::kGroupChannels && shape.height <= sparse::kStripHeight
+             ? kSideBySide
+             : 1;
+}
+
 struct ImageKernels {
   int64_t (*scratch_bytes)(Op op, const Shape& shape);  // for each thread, a multiple of 64
   void (*cp_als)(const CpAlsParams&, int64_t image, void* scratch);

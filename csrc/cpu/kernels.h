@@ -57,7 +57,7 @@ int64_t sparse_decode_scratch_bytes(const Shape& shape);
 // Decodes the strips that hold the `wanted` rows, and returns whether they are sound.
 bool decode_streams(const sparse::Tables& tables, const Shape& shape, const uint8_t* code,
                     int64_t size, Rows wanted, uint8_t* pixels, int32_t* levels, void* scratch);
-void sparse_decode(const SparseDecodeParams& params, int64_t image, void* scratch);
+void sparse_decode(const SparseDecodeParams& params, int64_t group, void* scratch);
 
 // batch.cpp
 int64_t batch_scratch_bytes(const Shape& shape);

@@ -38,6 +38,52 @@ TDMER_INLINE void substitute_back(Matrix upper, const float* inverse_pivots, flo
   }
 }
 
+// Stores `sum_lanes` of each row. Eight lanes reduce both rows at once, in the same order.
+TDMER_INLINE void store_sums(float* first, float* second, const Floats (&rows)[2][4]) {
+#if TDMER_LANES == 8
+  Floats folded[4];
+  TDMER_UNROLL
+  for (int k = 0; k < 4; ++k) {
+    folded[k] = shuffle<0, 1, 2, 3, 12, 13, 14, 15>(rows[0][k], rows[1][k]) +
+                shuffle<4, 5, 6, 7, 8, 9, 10, 11>(rows[0][k], rows[1][k]);
+  }
+  const auto paired = [](Floats a, Floats b) {
+    return shuffle<0, 8, 1, 9, 4, 12, 5, 13>(a, b) + shuffle<2, 10, 3, 11, 6, 14, 7, 15>(a, b);
+  };
+  const Floats ab = paired(folded[0], folded[1]), cd = paired(folded[2], folded[3]);
+  const Floats sums =
+      shuffle<0, 1, 8, 9, 4, 5, 12, 13>(ab, cd) + shuffle<2, 3, 10, 11, 6, 7, 14, 15>(ab, cd);
+  store(first, Quad{sums[0], sums[1], sums[2], sums[3]});
+  store(second, Quad{sums[4], sums[5], sums[6], sums[7]});
+#else
+  store(first, sum_lanes(rows[0]));
+  store(second, sum_lanes(rows[1]));
+#endif
+}
+
+// For rows of kVectors, so short that two stay in registers and a loop along them would not pay.
+template <int kVectors>
+void compute_short_gram(Matrix factor, Matrix gram) {
+  constexpr int kColumns = kVectors * kLanes;
+  for (int i = 0; i < factor.rows; i += 2) {
+    Floats rows[2][kVectors];
+    TDMER_UNROLL
+    for (int v = 0; v < 2 * kVectors; ++v) {
+      rows[v / kVectors][v % kVectors] = load<Floats>(factor[i] + v * kLanes);
+    }
+    for (int j = i / 4 * 4; j < factor.rows; j += 4) {
+      Floats sums[2][4] = {};
+      TDMER_UNROLL
+      for (int v = 0; v < 4 * kVectors; ++v) {
+        const Floats other = load<Floats>(factor.data + j * kColumns + v * kLanes);
+        sums[0][v / kVectors] += rows[0][v % kVectors] * other;
+        sums[1][v / kVectors] += rows[1][v % kVectors] * other;
+      }
+      store_sums(gram[i] + j, gram[i + 1] + j, sums);
+    }
+  }
+}
+
 Matrix take_square(int rank, Scratch& scratch) {
   const int columns = round_up(rank, kLanes);
   return {scratch.take<float>(rank * columns), rank, columns};
@@ -46,6 +92,8 @@ Matrix take_square(int rank, Scratch& scratch) {
 }  // namespace
 
 void compute_gram(Matrix factor, Matrix gram) {
+  if (factor.columns == 4 * kLanes) return compute_short_gram<4>(factor, gram);
+  if (factor.columns == 2 * kLanes) return compute_short_gram<2>(factor, gram);
   for (int i = 0; i < factor.rows; i += 2) {
     for (int j = i / 4 * 4; j < factor.rows; j += 4) {
       Floats sums[2][4] = {};
@@ -56,8 +104,7 @@ void compute_gram(Matrix factor, Matrix gram) {
           sums[k % 2][k / 2] += rows[k % 2] * load<Floats>(factor[j + k / 2] + x);
         }
       }
-      store(gram[i] + j, sum_lanes(sums[0]));
-      store(gram[i + 1] + j, sum_lanes(sums[1]));
+      store_sums(gram[i] + j, gram[i + 1] + j, sums);
     }
   }
 }

@@ -1,5 +1,6 @@
 // SparseTucker streams to pixels. One stream's tokens are a chain of dependent look-ups, so several
-// streams are read side by side.
+// streams are read side by side: those of one image, or of several images that have one each.
+#include "cpu/isa.h"
 #include "cpu/sparse_levels.h"
 #include "cpu/sparse_pixels.h"
 #include "cpu/sparse_tokens.h"
@@ -7,10 +8,16 @@
 namespace tdmer::cpu::TDMER_ISA {
 namespace {
 
-constexpr int kSideBySide = 4;
+constexpr int kStripsAtOnce = 4;  // of one image
 
 // A reader that has run past the end is stopped after the block, so it needs this much room.
 constexpr int kOverrunBytes = kMaxBlockBytes + 16;
+
+// An image's outputs. `levels` may be null.
+struct Target {
+  uint8_t* pixels;
+  int32_t* levels;
+};
 
 struct Stream {
   BlockReader block;
@@ -18,19 +25,22 @@ struct Stream {
   alignas(32) float entries[kGroupChannels][kBlockValues];  // of the tile under way
   int32_t means[kGroupChannels];
   int extents[kGroupChannels];
-  int number;
   int64_t length;
+  int top;
+  Target target;
 };
 
 struct Buffers {
+  int width;
   Stream* streams;
   int64_t stride;  // of the copies
   uint8_t* bytes;  // last, so that a sanitizer sees a read past it
 
   Buffers(const Shape& shape, Scratch& scratch)
-      : streams(scratch.take<Stream>(min(kSideBySide, stream_count(shape)))),
+      : width(max(codes_at_once(shape), min(kStripsAtOnce, stream_count(shape)))),
+        streams(scratch.take<Stream>(width)),
         stride(Strip(shape, 0).capacity() + kOverrunBytes),
-        bytes(scratch.take<uint8_t>(min(kSideBySide, stream_count(shape)) * stride)) {}
+        bytes(scratch.take<uint8_t>(width * stride)) {}
 };
 
 __attribute__((cold)) void write_levels(const Shape& shape, int channel, Corner corner,
@@ -47,13 +57,21 @@ __attribute__((cold)) void write_levels(const Shape& shape, int channel, Corner 
   block[0] = mean;  // a float may be too coarse for it
 }
 
-void open_stream(Stream& stream, int number, const uint8_t* bytes, int64_t length, uint8_t* copy) {
+bool is_possible_length(const Strip& strip, int64_t length) {
+  return length >= 2 && length <= strip.capacity();
+}
+
+void open_stream(const Buffers& buffers, int place, const uint8_t* bytes, int64_t length, int top,
+                 Target target) {
+  Stream& stream = buffers.streams[place];
+  uint8_t* const copy = buffers.bytes + place * buffers.stride;
   memcpy(copy, bytes, length);
   memset(copy + length, 0, kOverrunBytes);
   stream.block.reader = {copy, 2 * kStateBits, {bytes[0], bytes[1]}};
   for (int c = 0; c < kGroupChannels; ++c) stream.means[c] = 0, stream.extents[c] = kNoExtent;
-  stream.number = number;
   stream.length = length;
+  stream.top = top;
+  stream.target = target;
 }
 
 // Reads the next block's tokens from each stream. Returns whether the extents are sound.
@@ -84,13 +102,12 @@ TDMER_INLINE bool read_blocks(const Tables& tables, Stream* streams, int count, 
   return true;
 }
 
-// The strips are of one size and group. Returns whether they are sound. `levels` may be null.
-bool decode_strips(const Tables& tables, const Shape& shape, Stream* streams, int count,
-                   uint8_t* pixels, int32_t* levels) {
-  const Strip strip(shape, streams[0].number);
+// The streams' strips are like `strip`, apart from their tops. Returns whether they are sound.
+bool decode_strips(const Tables& tables, const Shape& shape, const Strip& strip, Stream* streams,
+                   int count) {
   const auto corner_in = [&](int stream, int tile) {
-    const Corner first = strip.corner(tile);
-    return Corner{first.top + stream * kStripHeight, first.left};
+    const Corner corner = strip.corner(tile);
+    return Corner{corner.top - strip.top + streams[stream].top, corner.left};
   };
   for (int tile = 0; tile < strip.tiles; ++tile) {
     for (int c = 0; c < strip.channels; ++c) {
@@ -102,7 +119,7 @@ bool decode_strips(const Tables& tables, const Shape& shape, Stream* streams, in
                     kTransforms[stream.extents[c]].entries, entries);
         entries[0] = stream.means[c] += static_cast<int32_t>(entries[0]);
         if (stream.block.reader.position > 8 * static_cast<uint64_t>(stream.length)) return false;
-        if (levels) {
+        if (int32_t* const levels = stream.target.levels) {
           write_levels(shape, strip.first_channel + c, corner_in(i, tile), stream.block.diagonals,
                        stream.means[c], entries, levels);
         }
@@ -116,14 +133,42 @@ bool decode_strips(const Tables& tables, const Shape& shape, Stream* streams, in
         kTransforms[streams[i].extents[c]].run(tables, streams[i].entries[c],
                                                planes + c * kBlockValues);
       }
-      kWriters[strip.channels - 1](tables, shape, corner_in(i, tile), planes,
-                                   pixels + strip.first_channel * shape.height * shape.width);
+      kWriters[strip.channels - 1](
+          tables, shape, corner_in(i, tile), planes,
+          streams[i].target.pixels + strip.first_channel * shape.height * shape.width);
     }
   }
   for (int i = 0; i < count; ++i) {
     if (!streams[i].block.reader.ends_at(streams[i].length)) return false;
   }
   return true;
+}
+
+bool is_in_data(const SparseDecodeParams& params, int64_t image) {
+  const int64_t start = params.starts[image], stop = params.stops[image];
+  return 0 <= start && start <= stop && stop <= params.data_bytes;
+}
+
+Target target_of(const SparseDecodeParams& params, int64_t image) {
+  const Shape& shape = params.shape;
+  const int64_t padded =
+      shape.channels * tiles_along(shape.height) * tiles_along(shape.width) * kBlockValues;
+  return {params.images + image * image_bytes(shape),
+          params.levels ? params.levels + image * padded : nullptr};
+}
+
+// For images of one stream. Returns whether all of them are sound.
+bool decode_together(const SparseDecodeParams& params, int64_t first, int count, void* memory) {
+  Scratch scratch(memory);
+  const Buffers buffers(params.shape, scratch);
+  const Strip strip(params.shape, 0);
+  for (int64_t image = first; image < first + count; ++image) {
+    if (!is_in_data(params, image)) return false;
+    const int64_t start = params.starts[image], length = params.stops[image] - start;
+    if (!is_possible_length(strip, length)) return false;
+    open_stream(buffers, image - first, params.data + start, length, 0, target_of(params, image));
+  }
+  return decode_strips(*params.tables, params.shape, strip, buffers.streams, count);
 }
 
 }  // namespace
@@ -148,14 +193,13 @@ bool decode_streams(const Tables& tables, const Shape& shape, const uint8_t* cod
       length = digits[0] | digits[1] << 8 | digits[2] << 16;
     }
     const Strip strip(shape, stream);
-    if (length < 2 || length > size - first || length > strip.capacity()) return false;
+    if (!is_possible_length(strip, length) || length > size - first) return false;
     const int next_top = strip.top + kStripHeight;
     if (strip.top < wanted.end && next_top > wanted.first) {
-      open_stream(buffers.streams[open], stream, code + first, length,
-                  buffers.bytes + open * buffers.stride);
+      open_stream(buffers, open, code + first, length, strip.top, {pixels, levels});
       const bool next_is_alike = next_top < wanted.end && next_top + kTile < shape.height;
-      if (++open == kSideBySide || !next_is_alike) {
-        if (!decode_strips(tables, shape, buffers.streams, open, pixels, levels)) return false;
+      if (++open == kStripsAtOnce || !next_is_alike) {
+        if (!decode_strips(tables, shape, strip, buffers.streams, open)) return false;
         open = 0;
       }
     }
@@ -164,18 +208,21 @@ bool decode_streams(const Tables& tables, const Shape& shape, const uint8_t* cod
   return true;
 }
 
-void sparse_decode(const SparseDecodeParams& params, int64_t image, void* scratch) {
+void sparse_decode(const SparseDecodeParams& params, int64_t group, void* scratch) {
   const Shape& shape = params.shape;
-  const int64_t start = params.starts[image], stop = params.stops[image];
-  const int64_t padded =
-      shape.channels * tiles_along(shape.height) * tiles_along(shape.width) * kBlockValues;
-  const bool is_sound =
-      0 <= start && start <= stop && stop <= params.data_bytes &&
-      decode_streams(*params.tables, shape, params.data + start, stop - start,
-                     {0, static_cast<int>(shape.height)},
-                     params.images + image * image_bytes(shape),
-                     params.levels ? params.levels + image * padded : nullptr, scratch);
-  if (!is_sound) params.damaged[image] = 1;
+  const int64_t first = group * codes_at_once(shape);
+  const int count = min<int64_t>(codes_at_once(shape), params.count - first);
+  if (count > 1 && decode_together(params, first, count, scratch)) return;
+  // One at a time, which also finds the damaged codes of a group.
+  for (int64_t image = first; image < first + count; ++image) {
+    const int64_t start = params.starts[image], stop = params.stops[image];
+    const Target target = target_of(params, image);
+    const bool is_sound =
+        is_in_data(params, image) &&
+        decode_streams(*params.tables, shape, params.data + start, stop - start,
+                       {0, static_cast<int>(shape.height)}, target.pixels, target.levels, scratch);
+    if (!is_sound) params.damaged[image] = 1;
+  }
 }
 
 }  // namespace tdmer::cpu::TDMER_ISA

@@ -15,14 +15,6 @@ constexpr int entries_before(int diagonal) {
   return diagonal < kTile ? diagonal * (diagonal + 1) / 2 : kBlockValues - rest * (rest + 1) / 2;
 }
 
-TDMER_INLINE uint64_t low_bits(uint64_t word, uint64_t count) {
-#if defined(__BMI2__)
-  return _bzhi_u64(word, count);
-#else
-  return word & ((uint64_t{1} << count) - 1);
-#endif
-}
-
 struct Reader {
   static constexpr int kPeekBits = 57;
 

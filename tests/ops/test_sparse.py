@@ -76,6 +76,21 @@ def test_every_backend_writes_the_same_bytes(backend, shape, inverse_step):
     assert torch.equal(own_sizes.cpu().flip(0), sizes)
 
 
+@functools.cache
+def many_photos_by_the_twin(inverse_step):
+    images = photo_crops(40, (3, 16, 32))
+    with use_backend(TWIN):
+        return images, codes.encode_sparse(images, inverse_step)[0]
+
+
+@pytest.mark.parametrize("inverse_step", [COARSE, USUAL, 9750])
+def test_no_shortcut_in_the_search_changes_a_choice(backend, inverse_step):
+    """The twin prices every extent in full, and the kernels give up on the hopeless ones."""
+    images, expected = many_photos_by_the_twin(inverse_step)
+    data, _ = codes.encode_sparse(images.to(backend.device), inverse_step)
+    assert torch.equal(data.cpu(), expected)
+
+
 @pytest.mark.parametrize(("shape", "inverse_step"), CASES)
 def test_every_backend_reads_the_same_integers(backend, shape, inverse_step):
     code, (pixels, _, levels) = by_the_twin(shape, inverse_step)
@@ -140,6 +155,18 @@ def test_every_backend_finds_the_same_damage(backend, shape):
     assert torch.equal(own_levels[~damaged], levels[~damaged])
     assert damaged[:6].tolist() == [False, True, True, True, True, True]
     assert damaged[-5:].all()
+
+
+def test_a_damaged_code_leaves_its_neighbours_alone(backend):
+    """The CPU decodes small images in groups."""
+    shape = (3, 32, 32)
+    (data, sizes), (pixels, _, levels) = by_the_twin(shape, USUAL)
+    data = data.clone()
+    data[sizes[:2].sum() : sizes[:3].sum()] = 255
+    own_pixels, damaged, own_levels = decode(data, sizes, shape, USUAL, backend.device)
+    assert damaged.nonzero().tolist() == [[2]]
+    assert torch.equal(own_levels[~damaged], levels[~damaged])
+    assert_same_pixels(own_pixels[~damaged], pixels[~damaged])
 
 
 def test_spans_are_not_trusted(backend):

@@ -67,10 +67,12 @@ def join_streams(slots: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     shifts = 8 * torch.arange(LENGTH_BYTES, device=slots.device)
     headers = (lengths[:, :-1, None] >> shifts).byte().flatten(1)
     width = int(lengths.max()) if len(lengths) else 0
-    is_used = torch.arange(width, device=slots.device) < lengths[..., None]
+    is_used = torch.arange(width, dtype=lengths.dtype, device=slots.device) < lengths[..., None]
     padded = torch.cat([headers, slots[..., :width].flatten(1)], dim=1)
     is_kept = torch.cat([torch.ones_like(headers, dtype=torch.bool), is_used.flatten(1)], dim=1)
-    return padded[is_kept], lengths.sum(1) + headers.shape[1]
+    # NumPy copies whole runs of a mask, where torch first lists the position of every byte.
+    data = torch.from_numpy(padded.numpy()[is_kept.numpy()]) if slots.is_cpu else padded[is_kept]
+    return data, lengths.sum(1) + headers.shape[1]
 
 
 def like_streams(shape: ImageShape) -> list[tuple[list[int], list[tuple[slice, slice]]]]:

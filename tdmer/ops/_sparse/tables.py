@@ -8,12 +8,13 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tdmer.ops._sparse import format as f
 
 VERSION = 1  # of model.json, which stored streams depend on
-NATIVE_BYTES = 105_440  # a module built for another size would misread the tables
+NATIVE_BYTES = 113_396  # a module built for another size would misread the tables
 TOKEN_DISTRIBUTIONS, EXTENT_DISTRIBUTIONS = 24, 12
 # The weights of a score: four neighbourhoods, and a constant.
 NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
@@ -22,6 +23,7 @@ NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
 COSINE_BITS = 14
 FRACTION_BITS = 6  # of an entry, in steps
 BIT_PRICE = 0.12  # in squared steps
+_TRIALS = 8  # extents that the CPU kernel tries at once
 
 
 class Tables(NamedTuple):
@@ -44,6 +46,13 @@ class Tables(NamedTuple):
     encoder_states: Tensor  # uint8 (distribution, start + occurrence)
     wide_transitions: Tensor  # int32: bits | symbol << 8 | next state << 16
     distribution_starts: Tensor  # int16: `distribution_of` times 256, for eight times the scores
+    # The CPU encoder's forms of the above, which csrc/sparse_format.h describes.
+    cosine_pairs: Tensor
+    cheapest_token: Tensor
+    trial_priors: Tensor
+    score_limits: Tensor
+    price_steps: Tensor
+    encoder_steps: Tensor
 
 
 def expand(model: dict[str, Any]) -> Tables:
@@ -61,17 +70,24 @@ def expand(model: dict[str, Any]) -> Tables:
         scores, thresholds = torch.arange(8 * f.SCORES), torch.tensor(model["thresholds"])
         distribution_of = torch.bucketize(scores, thresholds, right=True)
         cosines = f.cosines(f.TILE)
+        fixed_cosines = (cosines * 2**COSINE_BITS).round().int()
+        priors = torch.tensor(model["priors"]).short()
+        prices = torch.tensor([_prices(*x) for x in enumerate(model["frequencies"])]).short()
+        limits = F.pad((thresholds << f.SCORE_SHIFT) - 1, (0, 1), value=2**15 - 1)
+        grouped = prices[:TOKEN_DISTRIBUTIONS].view(_TRIALS, 3, -1).permute(2, 1, 0)
+        price_steps = grouped.diff(dim=1, prepend=torch.zeros_like(grouped[:, :1]))
+        steps = [_encoder_steps(*x) for x in enumerate(model["frequencies"])]
         return Tables(
             cosines=cosines.float(),
             colours=colours.float(),
-            fixed_cosines=(cosines * 2**COSINE_BITS).round().int(),
+            fixed_cosines=fixed_cosines,
             fixed_colours=(colours * 2**COSINE_BITS).round().int(),
             token_codes=(torch.tensor(f.TOKEN_BASES) | torch.tensor(f.TOKEN_BITS) << 16).int(),
             diagonal_counts=torch.tensor([*f.EXTENTS, 0]).int(),
             weights=weights.short().contiguous(),
-            priors=torch.tensor(model["priors"]).short(),
+            priors=priors,
             transitions=moves.short(),
-            prices=torch.tensor([_prices(*x) for x in enumerate(model["frequencies"])]).short(),
+            prices=prices,
             distribution_of=distribution_of[: f.SCORES].byte(),
             extent_distribution=(TOKEN_DISTRIBUTIONS + torch.tensor(model["extents"])).byte(),
             frequencies=frequencies.byte(),
@@ -79,6 +95,12 @@ def expand(model: dict[str, Any]) -> Tables:
             encoder_states=torch.tensor([states for _, states in machines]).byte(),
             wide_transitions=(moves >> 4 & 15 | (moves & 15) << 8 | moves >> 8 << 16).int(),
             distribution_starts=(distribution_of * f.STATES).short(),
+            cosine_pairs=fixed_cosines.short().view(f.TILE, -1, 2).transpose(0, 1),
+            cheapest_token=grouped[1:].min().int(),
+            trial_priors=torch.cat([priors[:, :_TRIALS], priors[:, -_TRIALS:]], dim=1).mT,
+            score_limits=limits.short().view(_TRIALS, 3).T,
+            price_steps=F.pad(price_steps, (0, 0, 0, 0, 2, 0)),
+            encoder_steps=torch.tensor(steps).short(),
         )
 
 
@@ -111,6 +133,18 @@ def _machine(frequencies: list[int]) -> tuple[list[int], list[int]]:
         bits = f.STATE_BITS + 1 - value.bit_length()
         transitions.append(symbol | bits << 4 | ((value << bits) - f.STATES) << 8)
     return transitions, sorted(range(f.STATES), key=lambda state: occurrences[state][2:])
+
+
+def _encoder_steps(distribution: int, frequencies: list[int]) -> list[tuple[int, int, int]]:
+    steps = []
+    for token in range(len(frequencies)):
+        symbol = token if frequencies[token] else f.ESCAPE
+        frequency = frequencies[symbol]
+        most_bits = f.STATE_BITS + 1 - frequency.bit_length()
+        bias = most_bits * 2 * f.STATES - (frequency << most_bits)
+        offset = distribution * f.STATES + sum(frequencies[:symbol]) - frequency
+        steps.append((bias, offset, int(symbol == f.ESCAPE)))
+    return steps
 
 
 def _prices(distribution: int, frequencies: list[int]) -> list[int]:
