@@ -13,6 +13,7 @@ from tdmer.ops import Decoder, ImageShape, image_shape
 
 # Values that are encoded and measured at a time. A GPU needs more to be kept busy.
 _CPU_VALUES, _GPU_VALUES = 1 << 20, 1 << 24
+_CACHED_VALUES = 1 << 17  # more of them as floats would leave the cache, and need fresh pages
 _IMAGES_A_THREAD = 4
 
 
@@ -121,8 +122,13 @@ class Codec(ABC):
 
 
 def _errors(images: Tensor, decoded: Tensor) -> Tensor:
-    pixels = images.flatten(1).float()
-    return (decoded.flatten(1) - pixels).norm(dim=1) / pixels.norm(dim=1).clamp_min(1)
+    values = _CACHED_VALUES if images.is_cpu else _GPU_VALUES
+    step, errors = max(1, values // images.shape[1:].numel()), []
+    for originals, copies in zip(images.split(step), decoded.split(step), strict=True):
+        pixels = originals.flatten(1).to(torch.float32, copy=True)
+        norms = pixels.norm(dim=1).clamp_min(1)
+        errors.append(pixels.sub_(copies.flatten(1)).norm(dim=1) / norms)
+    return torch.cat(errors)
 
 
 def check_codec(codec: Any) -> Codec:
