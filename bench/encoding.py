@@ -22,13 +22,13 @@ from tests.photos import TUNED_RANKS, psnr
 
 TIMES_THE_TWIN = {32: 8, 224: 2}
 TIMES_TENSORLY = {32: 200, 224: 50}
+TENSORLY_IMAGES = {32: 64, 224: 4}
 AS_LONG_AS_SIMPLEJPEG = {32: 3}
 PERCENT_OF_THE_CEILING = {32: 75}
 GPU_IMAGES_A_SECOND = {32: 1_000_000, 224: 8_000}
 
 _GPU_BYTES = 1 << 28
 _TWIN_PIECES = {32: (250, 1000), 224: (4, 16)}  # images at a time on a CPU, where caches matter
-_TENSORLY_IMAGES = {32: 64, 224: 4}
 _COUNTED_IMAGES = {32: 8, 224: 2}
 
 
@@ -42,7 +42,7 @@ def rows(rig: Rig) -> Iterator[Row]:
 def tensorly_rows(rig: Rig) -> Iterator[Row]:
     """On the first few images, for both sides. A GPU gets them many times over."""
     for side in rig.sides:
-        count = 2 if rig.quick else _TENSORLY_IMAGES[side] // (2 if rig.on_gpu else 1)
+        count = 2 if rig.quick else TENSORLY_IMAGES[side] // (2 if rig.on_gpu else 1)
         images, codec = rig.images(side)[:count], tdmer.CP(TUNED_RANKS[side])
         batch = rig.filled(images, _GPU_BYTES)
         quality = _quality(images, tdmer.compress(batch, codec))

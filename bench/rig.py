@@ -67,12 +67,22 @@ class Rig:
         """
         if self.quick:
             return {key: self.time(work) for key, work in contenders.items()}
-        calls = {key: self._warm_up(work) for key, work in contenders.items()}
+        calls = {
+            key: min(_MOST_CALLS, math.ceil(_TURN_SECONDS / self.warm_up(work)))
+            for key, work in contenders.items()
+        }
         turns: dict[Key, list[float]] = {key: [] for key in contenders}
         for _ in range(rounds):
             for key, work in contenders.items():
                 turns[key].append(self.time(work, calls[key]))
         return {key: statistics.median(seconds) for key, seconds in turns.items()}
+
+    def warm_up(self, work: Work) -> float:
+        """Returns the seconds that a call takes."""
+        seconds = self.time(work)
+        if seconds < 10 * _TURN_SECONDS:  # it may have been mostly first-call costs
+            seconds = self.time(work)
+        return seconds
 
     def time(self, work: Work, calls: int = 1) -> float:
         """Seconds a call: the median on a CPU, and the mean between two events on a GPU."""
@@ -107,10 +117,3 @@ class Rig:
     @property
     def _has_data(self) -> bool:
         return DATA.is_dir() and not self.quick
-
-    def _warm_up(self, work: Work) -> int:
-        """Returns the calls that fill a turn."""
-        seconds = self.time(work)
-        if seconds < 10 * _TURN_SECONDS:  # it may have been mostly first-call costs
-            seconds = self.time(work)
-        return min(_MOST_CALLS, math.ceil(_TURN_SECONDS / seconds))

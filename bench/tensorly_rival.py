@@ -78,6 +78,13 @@ def fastest_parafac(rig: Rig, images: Tensor, rank: int, level: float) -> Rival:
     )
 
 
+def usual_parafac(rig: Rig, images: Tensor, rank: int, sweeps: int) -> Work:
+    """The usual winner without the search, so that it does the same work in every run."""
+    setting = Setting("numpy", "float32", "svd", linesearch=True)
+    inputs = _inputs(rig, setting, images)
+    return lambda: [_fit(setting, image, rank, 2 if rig.quick else sweeps) for image in inputs]
+
+
 def _outcome(curves: np.ndarray, level: float) -> _Outcome:
     """At the first sweep whose mean PSNR reaches `level`, or else at the best."""
     seconds, psnrs = curves.mean(0).T

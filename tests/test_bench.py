@@ -1,7 +1,9 @@
 """The benchmark runs at tiny sizes, and its table and JSON agree. No time is asserted."""
 
 import json
+import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -98,6 +100,25 @@ def test_a_run_in_more_tasks_is_held_against_one_in_fewer(tmp_path):
     (row,) = table["rows"]
     assert (status, row["contender"]["name"], row["at_most"]) == (0, "2 tasks", 11)
     assert row["result"] == row["contender"]["seconds"] / row["against"]["seconds"]
+
+
+def test_the_microbenchmarks_group_each_kernel_with_its_rivals(tmp_path):
+    path = tmp_path / "micro.json"
+    flags = ["--benchmark-only", "--quick", "--threads=1", f"--benchmark-json={path}"]
+    flags += ["-k", "baseline or tensorly or cp_als and reference"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "bench", *flags],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = json.loads(path.read_text())["benchmarks"]
+    names = " ".join(row["name"] for row in rows)
+    for word in ("cp_als", "quantize", "reconstruct", "batch", "parafac", "policy", "tensorly"):
+        assert word in names
+    fits = [row["extra_info"]["backend"] for row in rows if row["group"].startswith("cp_als")]
+    assert sorted(fits, key=str) == [None, "baseline", "reference"]
 
 
 def test_a_rival_counts_at_its_fastest_setting():
