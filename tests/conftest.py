@@ -69,6 +69,19 @@ def threads():
     torch.set_num_threads(before)
 
 
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu_device(request):
+    """The stand-in GPU, and then a real one."""
+    if request.param == "real":
+        find_backend("cuda")
+        yield torch.device("cuda", 0)
+        return
+    from tests.stand_in.runtime import DEVICE, stand_in_gpu
+
+    with stand_in_gpu():
+        yield DEVICE
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Sends every op to one backend. Tests put their tensors on `backend.device`."""

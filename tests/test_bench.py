@@ -112,6 +112,15 @@ def test_the_rival_reconstructs_what_the_batch_op_does():
     torch.testing.assert_close(rival, decode_float_cp(codes, (9, 4, 5), index))
 
 
+def test_streaming_is_held_against_torchvisions_loader(tmp_path):
+    status, table = run(tmp_path, "stream")
+    ours, rival = table["rows"]
+    assert status == 0
+    assert ours["against"] == rival["contender"]
+    assert rival["contender"]["name"].startswith("torchvision")
+    assert all(row["result"] == 1 / row["contender"]["seconds"] for row in (ours, rival))
+
+
 def test_herding_is_timed(tmp_path):
     status, table = run(tmp_path, "herding")
     assert (status, [row["work"] for row in table["rows"]]) == (0, ["Herding 500 of 500 images"])

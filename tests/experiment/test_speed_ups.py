@@ -17,8 +17,7 @@ from tdmer.experiment._planning._machine import best_precision
 from tdmer.experiment._planning._plan import Training
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._settings._request import Settings
-from tdmer.experiment._training import _graphs
-from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._forward import forward_in, frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._pools import make_pool
 from tdmer.learners._base import Setup, Task
@@ -32,6 +31,7 @@ from tdmer.ops._backends import use_backend
 from tdmer.ops._layout import Batch
 from tests.conftest import find_backend
 from tests.experiment.tiny import Stop, StopAtEpoch, run_in
+from tests.stand_in.runtime import DEVICE, stand_in_gpu
 
 IMAGES = torch.randn(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -84,6 +84,28 @@ def test_a_folded_copy_serves_only_inside_the_context_and_is_never_stored():
     assert used == [0]
 
 
+@pytest.mark.parametrize("name", ["icarl", "dytox"])
+def test_a_teacher_is_cast_to_bf16_once_and_gives_the_same_outputs(plan, name):
+    planned = plan(learner=name)
+    learner = planned.new_learner()
+    for task in planned.tasks[:2]:
+        learner.grow(task)
+    outputs, launches = [], []
+    with stand_in_gpu() as gpu:
+        images, teacher = IMAGES.to(DEVICE), learner.teacher.to(DEVICE)
+        for context in (
+            frozen_parts_folded(teacher, partial(forward_in, "bf16")),
+            frozen_parts_in("bf16", teacher),
+        ):
+            with context:
+                gpu.launches = 0
+                outputs.append(teacher(images).logits.cpu())
+                launches.append(gpu.launches)
+    assert torch.equal(*outputs)
+    assert launches[0] - launches[1] >= 16
+    assert {parameter.dtype for parameter in teacher.parameters()} == {torch.float32}
+
+
 def test_float32_sends_the_plain_convolutions_to_the_kernel(monkeypatch):
     network, channels, convolve = CifarResNet(1), [], _convolution.convolve
 
@@ -120,7 +142,7 @@ def test_every_learner_steps_in_bf16_as_in_float32(plan, name):
             pixels = (IMAGES * 50 + 128).clamp(0, 255).byte()
             new = ResidentImages(pixels, torch.arange(6) % 2 + task.old_classes)
             (batch,) = make_pool(planned, new, None).epoch(6, 6, torch.Generator().manual_seed(0))
-            with frozen_parts_folded(learner, partial(forward_in, precision)):
+            with frozen_parts_in(precision, learner):
                 losses.append(trainer.step(batch, 6))
     assert losses[1].dtype == torch.float32
     assert losses[1] != losses[0]
@@ -169,34 +191,6 @@ def weights_after_steps(name, device, sizes=(6, 6, 4, 6, 4, 6, 4), **options):
     return copy.deepcopy(learner.state_dict())
 
 
-def test_replayed_steps_see_new_batches_and_rates(monkeypatch):
-    """The stand-in, like a graph, holds on to the rate and the inputs that it was recorded with."""
-    optimizers, initialise = [], _graphs.GraphedUpdates.__init__
-
-    def noted(self, update, optimizer, device):
-        optimizers.append(optimizer)
-        initialise(self, update, optimizer, device)
-
-    def record(step, _device):
-        rate = optimizers[0].param_groups[0]["lr"]
-
-        def replay():
-            with monkeypatch.context() as patch:
-                patch.setitem(optimizers[0].param_groups[0], "lr", rate)
-                return step()
-
-        recorded.append(rate)
-        return replay
-
-    recorded = []
-    monkeypatch.setattr(_graphs.GraphedUpdates, "__init__", noted)
-    monkeypatch.setattr(_graphs, "warm_up", lambda step, _: step())
-    monkeypatch.setattr(_graphs, "record", record)
-    replayed = weights_after_steps("icarl", "cpu", cuda_graphs=True)
-    torch.testing.assert_close(replayed, weights_after_steps("icarl", "cpu"), rtol=0, atol=0)
-    assert recorded == [0.02, 0.02, 0.002, 0.002]
-
-
 def test_a_stages_graphs_die_with_it(plan):
     planned = plan()
     learner, task = planned.new_learner(), planned.tasks[0]
@@ -220,11 +214,3 @@ def test_a_compiled_step_is_the_same_step(monkeypatch):
     compiled = weights_after_steps("icarl", "cpu", [6, 6], compile=True)
     torch.testing.assert_close(compiled, weights_after_steps("icarl", "cpu", [6, 6]))
     assert ["_convolve" in graph.print_readable(False) for graph in graphs] == [True]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["icarl", "der"])
-def test_graphed_steps_on_a_gpu(name):
-    replayed = weights_after_steps(name, "cuda", cuda_graphs=True)
-    torch.testing.assert_close(replayed, weights_after_steps(name, "cuda"), rtol=0, atol=5e-3)

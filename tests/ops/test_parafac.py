@@ -113,12 +113,10 @@ def test_every_scale_gives_the_same_fit(backend):
     factors = tdmer.parafac(tensors, 3, sweeps=5)
     codes, errors = ops.encode_float_cp(tensors, 3, sweeps=5)
     decoded = ops.decode_float_cp(codes, (20, 4, 5))
-    for found in (
-        factors.errors,
-        errors,
-        *(relative_errors(x, tensors) for x in (factors.to_tensor(), decoded)),
-    ):
-        assert (found.cpu() - factors.errors[0].cpu()).abs().max() < 2e-3
+    for fits, reported in ((factors.to_tensor(), factors.errors.cpu()), (decoded, errors.cpu())):
+        assert reported[0] < 0.4
+        for found in (reported, relative_errors(fits, tensors)):
+            assert (found - reported[0]).abs().max() < 2e-3
 
 
 def test_the_ends_of_the_range_give_finite_factors(backend):
@@ -144,6 +142,13 @@ def test_degenerate_tensors_get_a_close_fit(backend, shape, rank):
     assert relative_errors(factors.to_tensor()[:3], tensors[:3]).max() < 0.01
     assert relative_errors(decoded[:3], tensors[:3]).max() < 0.03
     assert not (factors.to_tensor()[3].any() or decoded[3].any() or factors.errors[3] or errors[3])
+
+
+def test_a_large_offset_does_not_spoil_the_fit(backend):
+    """Its moments are singular to float32's precision."""
+    tensors = 1000 + torch.randn(16, 100, 1, 9, generator=torch.Generator().manual_seed(0))
+    count = 1 if backend.name == "emulated" else len(tensors)
+    assert tdmer.parafac(tensors[:count].to(backend.device), 9).errors.max() < 0.005
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -1,22 +1,27 @@
 """How a network's forward pass is computed: its precision, and the CPU's faster kernels."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tdmer.experiment._training._fused_resnet import fused_resnets
+from tdmer.models import frozen_parts_folded
 from tdmer.ops import convolve, suits_winograd
 
 
 def forward_in(
     precision: str, network: Callable[[Tensor], Any], images: Tensor, may_fuse: bool = True
 ) -> Any:
-    """The outputs are never bf16, so that no loss is. Fused layers call none of torch's."""
+    """Run the network in this precision. bf16 outputs become float32, for the losses.
+
+    Set `may_fuse=False` if torch's own layer functions must be called.
+    """
     if precision != "bf16":
         if images.device.type != "cpu":
             return network(images)
@@ -26,6 +31,12 @@ def forward_in(
     with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
         outputs = network(images)
     return tree_map_only(Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, outputs)
+
+
+def frozen_parts_in(precision: str, learner: nn.Module) -> AbstractContextManager[None]:
+    """Meanwhile its frozen networks run in this precision, on weights that are cast just once."""
+    dtype = torch.bfloat16 if precision == "bf16" else None
+    return frozen_parts_folded(learner, partial(forward_in, precision), dtype)
 
 
 class _WinogradConvolutions(TorchFunctionMode):
