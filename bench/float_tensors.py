@@ -39,13 +39,13 @@ CASES = (
     Case((2048, 7, 7), 16),
 )
 
-_QUICK_CASE = Case((32, 4, 4), 3)
-_TENSORS, _TENSORLY_TENSORS = 32, 4
+QUICK_CASE = Case((32, 4, 4), 3)
+_TENSORS, TENSORLY_TENSORS = 32, 4
 _GPU_BYTES = 1 << 28
 
 
 def rows(rig: Rig) -> Iterator[Row]:
-    for case in [_QUICK_CASE] if rig.quick else CASES:
+    for case in [QUICK_CASE] if rig.quick else CASES:
         maps = feature_maps(2 if rig.quick else _TENSORS, case.shape)
         yield from _fit_rows(rig, case, maps)
         yield from _reconstruction_rows(rig, case, rig.filled(maps, _GPU_BYTES))
@@ -53,7 +53,7 @@ def rows(rig: Rig) -> Iterator[Row]:
 
 def _fit_rows(rig: Rig, case: Case, maps: Tensor) -> Iterator[Row]:
     """Each contender gets the fewest sweeps with which it reaches TensorLy's default error."""
-    few = maps[:_TENSORLY_TENSORS]
+    few = maps[:TENSORLY_TENSORS]
     level = default_error(rig, few, case.rank)
     sweeps, error = _sweeps_to_reach(few.to(rig.device), case.rank, level)
     rival = fastest_float_parafac(rig, few, case.rank, level)

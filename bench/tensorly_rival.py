@@ -100,6 +100,13 @@ def _fastest(rig: Rig, images: Tensor, rank: int, level: float, score: _Score) -
     )
 
 
+def usual_parafac(rig: Rig, images: Tensor, rank: int, sweeps: int) -> Work:
+    """The usual winner without the search, so that it does the same work in every run."""
+    setting = Setting("numpy", "float32", "svd", linesearch=True)
+    inputs = _inputs(rig, setting, images)
+    return lambda: [_fit(setting, image, rank, 2 if rig.quick else sweeps) for image in inputs]
+
+
 def _outcome(curves: np.ndarray, level: float) -> _Outcome:
     """At the first sweep whose mean score reaches `level`, or else at the best."""
     seconds, scores = curves.mean(0).T
