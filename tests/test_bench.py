@@ -1,7 +1,9 @@
 """The benchmark runs at tiny sizes, and its table and JSON agree. No time is asserted."""
 
 import json
+import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 
 from bench import command
 from bench.float_tensors import reconstruct_with_bmm
-from bench.jpeg_rival import jpeg_decoders
+from bench.jpeg_rival import jpeg_decoders, jpeg_encoders
 from bench.rig import Rig
 from bench.table import Entry, Row, render, versus
 from tdmer.ops import decode_float_cp, encode_float_cp
@@ -34,12 +36,12 @@ def test_the_table_and_the_json_hold_every_goal(tmp_path, capsys):
 
     rows = table["rows"]
     assert [line.split("|")[1].strip() for line in lines] == [row["work"] for row in rows]
-    goals = [row for row in rows if row["at_least"]]
+    goals = [row for row in rows if row["at_least"] and row["against"]]
     assert [(row["against"]["name"].split(",")[0], row["at_least"]) for row in goals] == [
         ("torch twin", 8),
         ("torch.bmm", 3),
         ("simplejpeg", 6),
-        ("simplejpeg", 1),
+        ("simplejpeg", 3),
         *[("PIL and torchvision", 30)] * 3,
         ("TensorLy", 200),
     ]
@@ -51,7 +53,16 @@ def test_the_table_and_the_json_hold_every_goal(tmp_path, capsys):
         assert row["against"]["psnr"] == pytest.approx(row["contender"]["psnr"], abs=0.3)
     assert goals[2]["against"]["psnr"] >= goals[2]["contender"]["psnr"]
     assert goals[1]["share"]["operations"] == 2 * 12 * 3 * 32 * 32
-    assert sum(row["at_most"] is not None for row in rows) == 14
+    assert sum(row["at_most"] is not None for row in rows) == 15
+
+    by_work = {row["work"]: row for row in rows}
+    row = by_work["CP encode, 32², of the ceiling"]
+    assert (row["result"], row["at_least"]) == (100 * row["share"]["fraction"], 75)
+    row = by_work["SparseTucker encode, 32², 1 thread"]
+    ours, rival = row["contender"], row["against"]
+    assert (rival["name"].split(",")[0], row["at_most"]) == ("simplejpeg", 3)
+    assert row["result"] == pytest.approx(ours["seconds"] / rival["seconds"])
+    assert rival["psnr"] >= ours["psnr"]
 
 
 def test_training_is_held_against_the_plain_loop(tmp_path):
@@ -122,6 +133,25 @@ def test_a_run_in_more_tasks_is_held_against_one_in_fewer(tmp_path):
     assert row["result"] == row["contender"]["seconds"] / row["against"]["seconds"]
 
 
+def test_the_microbenchmarks_group_each_kernel_with_its_rivals(tmp_path):
+    path = tmp_path / "micro.json"
+    flags = ["--benchmark-only", "--quick", "--threads=1", f"--benchmark-json={path}"]
+    flags += ["-k", "baseline or tensorly or cp_als and reference"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "bench", *flags],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = json.loads(path.read_text())["benchmarks"]
+    names = " ".join(row["name"] for row in rows)
+    for word in ("cp_als", "quantize", "reconstruct", "batch", "parafac", "policy", "tensorly"):
+        assert word in names
+    fits = [row["extra_info"]["backend"] for row in rows if row["group"].startswith("cp_als")]
+    assert sorted(fits, key=str) == [None, "baseline", "reference"]
+
+
 def test_a_rival_counts_at_its_fastest_setting():
     row = versus("work", Entry("ours", 1.0), [Entry("slow", 9.0), Entry("fast", 2.0)], at_least=3)
     assert (row.against.name, row.result, row.met) == ("fast", 2, False)
@@ -135,6 +165,7 @@ def test_a_missing_rival_is_shown_and_meets_no_target(monkeypatch):
     (decoder,) = jpeg_decoders(rig, rig.images(32), 30)
     text = render({}, [versus("work", Entry("ours", 1.0), [Entry(decoder.name)], at_least=1)])
     assert "simplejpeg is missing" in text
+    assert "simplejpeg is missing" in jpeg_encoders(rig.images(32), 30)[0].name
     assert "0 of 1 targets" in text
 
 
