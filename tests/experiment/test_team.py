@@ -52,7 +52,7 @@ def test_with_synced_batch_norm_two_processes_train_as_one(ranks, plan):
     torch.testing.assert_close(floats, {x: alone_tensors[x] for x in floats}, rtol=0.01, atol=2e-3)
 
 
-@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("learner", [*LEARNERS, "maps"])
 def test_all_processes_share_one_model_one_memory_and_one_score(ranks, learner):
     (results, tensors), (other_results, other_tensors) = (rank[learner] for rank in ranks)
     assert results == other_results

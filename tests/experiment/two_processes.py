@@ -31,6 +31,7 @@ def main(folder):
     DATASETS["patches"] = colour_patches
     with join_processes(torch.device("cpu")) as processes:
         runs = {"synced": SYNCED} | {name: ANY_LEARNER | {"learner": name} for name in LEARNERS}
+        runs["maps"] = ANY_LEARNER | {"learner": "latent", "codec": "float-cp"}
         states = {
             name: state_of(
                 Run(make_plan(tiny_settings(**settings), processes), processes=processes)
