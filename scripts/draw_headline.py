@@ -28,7 +28,7 @@ def main() -> None:
         ("iCaRL with raw exemplars", icarl.raw[1], "v"),
     ]
     for name, last, marker in published:
-        axes.plot(classes[-1], last, marker, color="0.35", label=f"Paper, {name}: {last:.1f}")
+        axes.plot([classes[-1]], [last], marker, color="0.35", label=f"Paper, {name}: {last:.1f}")
     axes.set(xlabel="Classes learnt", ylabel="Test accuracy, %", xticks=classes, ylim=(35, 95))
     axes.set_title("CIFAR-100 in ten tasks, with ResNet-32 and a memory of 6,144,000 bytes")
     axes.legend(title="Accuracy after the last task", loc="lower left", alignment="left")
