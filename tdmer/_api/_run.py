@@ -118,6 +118,10 @@ def _with_codec_spelt_out(flags: dict[str, Any]) -> dict[str, Any]:
         if place.get(name, value) != value:
             raise SettingsError(f"{name} is {place[name]!r}, but {value!r} in {codec}; give one")
         # A built-in codec's usual options go unrecorded, as they do under its name.
-        if name in CODEC_OPTIONS or value != parameter.default or codec.name not in BUILT_IN_CODECS:
+        if (
+            name in CODEC_OPTIONS
+            or value != parameter.default
+            or type(codec) not in BUILT_IN_CODECS
+        ):
             place[name] = value
     return flags

@@ -37,7 +37,9 @@ CODECS: dict[str, type[Codec]] = {
     TensorRing.name: TensorRing,
     FloatCP.name: FloatCP,
 }
-BUILT_IN_CODECS = frozenset(CODECS)
+BUILT_IN_CODECS = frozenset(CODECS.values())
+# A plugin may have had one of the newer names first, and so may replace its codec.
+_RESERVED_NAMES = frozenset({*CODECS, "auto"} - {FloatCP.name})
 
 C = TypeVar("C", bound=type[CustomCodec])
 
@@ -77,13 +79,13 @@ def register_codec(name: str) -> Callable[[C], C]:
         The class decorator. It raises TypeError for a class that is not a complete `CustomCodec`.
 
     Raises:
-        ValueError: The name is malformed, or belongs to a built-in codec.
+        ValueError: The name is malformed, or is reserved for a built-in codec.
     """
     if not isinstance(name, str):
         raise TypeError('Give the codec a name: @tdmer.register_codec("NAME").')
     if not re.fullmatch(r"\w[\w.+-]{0,63}", name):
         raise ValueError(f"A codec's name is up to 64 letters, digits and _.+-, not {name!r}.")
-    if name in (*BUILT_IN_CODECS, "auto"):
+    if name in _RESERVED_NAMES:
         raise ValueError(f"The codec {name!r} is built in. Choose another name.")
 
     def register(codec: C) -> C:

@@ -279,3 +279,9 @@ def test_a_failing_plugin_is_named_with_its_line(source, complaint):
     Path("mine.py").write_text(source)
     with pytest.raises(tdmer.SettingsError, match=f"mine.py failed.*{complaint}"):
         run(plugins=Path("mine.py"))
+
+
+def test_a_codec_of_ones_own_may_keep_a_name_that_a_later_release_took(corner):
+    own = tdmer.register_codec("float-cp")(type("Own", (corner,), {}))
+    assert CODECS["float-cp"] is own
+    assert run(codec="float-cp", max_error=None)["tasks"][-1]["coded"] > 0

@@ -60,7 +60,7 @@ def resolve_options(settings: Schema) -> dict[str, object] | None:
             f"{settings.learner} and {settings.codec} both take {min(shared)}; rename one of them"
         )
     taken = learner_options | codec_options
-    recorded = learner_options if settings.codec in BUILT_IN_CODECS else taken
+    recorded = learner_options if codec in BUILT_IN_CODECS else taken
     options = {
         name: _typed(parameter, parameter.default)
         for name, parameter in recorded.items()
