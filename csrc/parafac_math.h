@@ -99,6 +99,16 @@ class Progress {
   }
   TDMER_ANYWHERE float best_ridge() const { return best_ridge_; }
 
+  // Rounding can make the last system of many nearly equal components indefinite. The error is then
+  // NaN, or far above the least loss. Returns whether to solve again, with a larger best_ridge().
+  TDMER_ANYWHERE bool raise_ridge_if_spoilt(float error) {
+    constexpr float kRoundingLoss = 1e-3f, kEnoughRidge = 5e-3f;
+    const bool is_sound = error * error <= 2 * (least_ < 0 ? 0 : least_) + kRoundingLoss;
+    if (is_sound || best_ridge_ >= kEnoughRidge) return false;
+    best_ridge_ = 10 * (best_ridge_ + kDiagonalGain);
+    return true;
+  }
+
  private:
   float least_ = float_of_bits(kInfinityBits), last_ = least_, checked_ = least_, best_ridge_ = 0;
   int points_ = 0, streak_ = 0;

@@ -124,8 +124,8 @@ class Fit {
     return peak < kInfinityBits;
   }
 
-  // Leaves the best b and c, and returns their ridge.
-  float fit_short_modes(const Recipe& recipe, float tolerance) {
+  // Leaves the best b and c.
+  Progress fit_short_modes(const Recipe& recipe, float tolerance) {
     if (modes_.uses_moments()) compute_moments();
     const int stride = modes_.b.size + modes_.c.size;
     b_.start(recipe.start, stride, rank_, modes_.b.size);
@@ -136,7 +136,7 @@ class Fit {
       if (progress.record(project(), ridge)) copy(b_.factor, b_.best), copy(c_.factor, c_.best);
       if (progress.is_done(recipe, tolerance)) {
         copy(b_.best, b_.factor), copy(c_.best, c_.factor);
-        return progress.best_ridge();
+        return progress;
       }
       refit(ridge);
       b_.extrapolate(progress.momentum(recipe));
@@ -315,13 +315,18 @@ void parafac(const ParafacParams& params, int64_t number, void* memory) {
   Scratch scratch(memory);
   Fit fit(unfold(shape, params.tensors), shape.rank, scratch);
   const bool is_finite = fit.read(params.tensors, number);
-  const float ridge = fit.fit_short_modes(params.recipe, params.tolerance);
-  if (params.codes) {
-    fit.write_code(ridge, params.codes + number * code_bytes(shape));
-  } else {
-    fit.write_factors(ridge, params.factors + number * shape.rank * column_values(shape));
-  }
-  params.errors[number] = is_finite ? fit.error() : float_of_bits(kNanBits);
+  Progress progress = fit.fit_short_modes(params.recipe, params.tolerance);
+  float error;
+  do {
+    const float ridge = progress.best_ridge();
+    if (params.codes) {
+      fit.write_code(ridge, params.codes + number * code_bytes(shape));
+    } else {
+      fit.write_factors(ridge, params.factors + number * shape.rank * column_values(shape));
+    }
+    error = fit.error();
+  } while (progress.raise_ridge_if_spoilt(error));
+  params.errors[number] = is_finite ? error : float_of_bits(kNanBits);
 }
 
 }  // namespace tdmer::cpu::TDMER_ISA

@@ -57,8 +57,8 @@ class Fit {
     return is_finite;
   }
 
-  // Leaves the best b and c, and returns their ridge.
-  __device__ __forceinline__ float fit_short_modes() const {
+  // Leaves the best b and c.
+  __device__ __forceinline__ Progress fit_short_modes() const {
     const Recipe& recipe = arguments_.params.recipe;
     if (modes_.uses_moments()) multiply_transposed<true>(at(kX), at(kX), at(kMoments));
     start(kB, recipe.start, modes_.b.size);
@@ -69,7 +69,7 @@ class Fit {
       if (progress.record(project(), ridge)) copy(kFactor, kBest);
       if (progress.is_done(recipe, arguments_.params.tolerance)) {
         copy(kBest, kFactor);
-        return progress.best_ridge();
+        return progress;
       }
       refit(ridge);
       extrapolate(kB, progress.momentum(recipe));
@@ -132,6 +132,7 @@ class Fit {
 
   static __device__ __forceinline__ void write_column(const float* column, const Mode& mode,
                                                       float gain, float* out) {
+#pragma unroll 1
     for (int i = lane_index(); i < mode.size; i += kWarpSize)
       out[mode.place + i] = column[i] * gain;
   }
@@ -139,6 +140,7 @@ class Fit {
   static __device__ __forceinline__ void round_column(float* column, const Mode& mode, float peak,
                                                       uint8_t* component) {
     const float per_unit = level_scale(peak), step = peak / kLevels;
+#pragma unroll 1
     for (int i = lane_index(); i < mode.size; i += kWarpSize) {
       const float level = rintf(fminf(fmaxf(column[i] * per_unit, -kLevels), kLevels));
       component[kWeightBytes + mode.place + i] = level_byte(level);
@@ -186,6 +188,7 @@ class Fit {
     const Matrix factor = at(mode);
     fill_matrix(at(mode + kGram), [&](int r, int s) {
       float sum = 0, own[4], other[4];
+#pragma unroll 1
       for (int i = 0; i < factor.columns; i += 4) {
         load_floats(factor[r] + i, own);
         load_floats(factor[s] + i, other);
@@ -239,6 +242,7 @@ class Fit {
       if (i >= size) return 0.0f;
       const float *const slice = at(kProjected)[r] + i * step, *const weights = at(other)[r];
       float sum = 0;
+#pragma unroll 1
       for (int k = 0; k < other_size; ++k) sum = fmaf(slice[k * other_step], weights[k], sum);
       return sum * at(kGains).data[r] * shrink;
     });
@@ -271,8 +275,12 @@ __global__ void __launch_bounds__(kFitThreads, 2)
   for (int64_t number = blockIdx.x; number < params.tensors.count; number += gridDim.x) {
     Fit fit(arguments);
     const bool is_finite = fit.read(number);
-    fit.write(fit.fit_short_modes(), number);
-    const float error = fit.error();
+    Progress progress = fit.fit_short_modes();
+    float error;
+    do {
+      fit.write(progress.best_ridge(), number);
+      error = fit.error();
+    } while (progress.raise_ridge_if_spoilt(error));
     if (threadIdx.x == 0) params.errors[number] = is_finite ? error : float_of_bits(kNanBits);
   }
 }

@@ -29,6 +29,16 @@ def test_a_code_is_nearly_as_good_as_the_factors(backend, shape):
     assert (errors < 1.01 * tdmer.parafac(tensors, 4, sweeps=20).errors).all()
 
 
+def test_many_nearly_equal_components_do_not_spoil_a_code(backend):
+    """Rounding makes their last system indefinite. The CPU's sums need longer columns for that."""
+    is_small = backend.name in ("emulated", "reference")
+    shape, rank = ((260, 256, 1), 64) if is_small else ((1100, 1024, 1), 128)
+    tensors = 1000 + torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    codes, errors = ops.encode_float_cp(tensors.to(backend.device), rank, sweeps=10)
+    assert errors.max() < 0.01
+    assert relative_errors(ops.decode_float_cp(codes, shape), tensors).max() < 0.01
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     ("shape", "rank"),
