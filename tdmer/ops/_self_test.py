@@ -33,7 +33,8 @@ _COUNT, _SWEEPS = 2, 3
 # symbols, and two tiles of every diagonal.
 _SPARSE_SHAPE, _NOISE_SHAPE, _INVERSE_STEP = (2, 33, 13), (3, 16, 17), 2990
 _POLICY_SHAPES = ((3, 32, 32), (3, 83, 75))  # in shared memory, and in the work space
-_FLOAT_SHAPES, _FLOAT_RANK = ((70, 5, 3), (6, 13, 9)), 5  # with and without the moments
+# With and without the moments, and with a work space and extra shared memory.
+_FLOAT_SHAPES, _FLOAT_RANK = ((70, 5, 3), (6, 13, 9), (300, 11, 11)), 5
 _TOLERANCES = {
     "cp_als": 0.01,
     "encode": 0.01,
@@ -142,7 +143,8 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
         yield _run_policy, (images, _every_transform())
 
     for shape in _FLOAT_SHAPES:
-        tensors = draw(-128, 128, (_COUNT, *shape)) / 128
+        # With a mean, since no fit at all is nearly as good as the best fit of large pure noise.
+        tensors = draw(-64, 192, (_COUNT, *shape)) / 128
         # Any bytes are a code. These have weights near 1.
         codes = draw(256, (_COUNT, _FLOAT_RANK, code_bytes(shape, 1)), dtype=torch.uint8)
         codes[:, :, 1] = 0x3F
@@ -170,7 +172,7 @@ def _run_policy(backend: Backend, images: Tensor, transforms: Tensor) -> _Result
 
 
 def _run_float_ops(backend: Backend, tensors: Tensor, codes: Tensor) -> _Results:
-    """The batch has a raw tensor, two coded ones and a new one, in both layouts."""
+    """The batch has a raw tensor, two coded ones and a new one, in each layout and type."""
     shape, device = image_shape(tensors), tensors.device
     recipe = float_recipe_for(shape, _FLOAT_RANK, _SWEEPS, 0, device)
     errors = tensors.new_zeros(2, _COUNT, dtype=torch.float32)
@@ -192,6 +194,7 @@ def _run_float_ops(backend: Backend, tensors: Tensor, codes: Tensor) -> _Results
     for layout, dtype in (
         (torch.contiguous_format, torch.float32),
         (torch.channels_last, torch.bfloat16),
+        (torch.contiguous_format, torch.float16),
     ):
         values = tensors.new_zeros(len(positions), *shape, dtype=dtype).to(memory_format=layout)
         out = Batch(values, torch.zeros_like(positions), positions.char())

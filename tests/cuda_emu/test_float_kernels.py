@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from tdmer.ops._native_backend import _PARAFAC
+from tdmer.ops._self_test import _FLOAT_RANK, _FLOAT_SHAPES
+from tests.conftest import find_backend
 from tests.cuda_emu.emulator import LARGEST_SHARED_BYTES, ORDERS, SMALLEST_SHARED_BYTES
 from tests.cuda_emu.float_comparisons import compare_float_ops
 
@@ -17,3 +20,16 @@ def test_every_order_and_plan_gives_the_same_codes(gpu, shape, rank):
             codes.append(compare_float_ops(shape, rank))
         assert gpu.take_record().shared_bytes <= shared_bytes // 2
     assert all(torch.equal(other, codes[0]) for other in codes[1:])
+
+
+@pytest.mark.parametrize("shared_bytes", [163 * 1024, LARGEST_SHARED_BYTES])  # an A100, an H100
+def test_the_self_test_fits_with_a_workspace_and_extra_shared_memory(gpu, shared_bytes):
+    """Most real shapes need these, and only a GPU can show that they work."""
+    kernels, workspaces, shared = find_backend("emulated")._kernels, [], []
+    with gpu.configured(shared_bytes=shared_bytes):
+        for shape in _FLOAT_SHAPES:
+            compare_float_ops(shape, _FLOAT_RANK)
+            shared.append(gpu.take_record().shared_bytes)
+            workspaces.append(kernels.workspace_bytes(_PARAFAC, (*shape, _FLOAT_RANK, 0), 2, 1))
+    assert max(workspaces) > 0
+    assert max(shared) > 48 * 1024
