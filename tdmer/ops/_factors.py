@@ -19,7 +19,8 @@ class CPFactors:
     """The floating-point CP factors of N images or other tensors, with R components each.
 
     `parafac` and `cp_als` return this class. Its length is N. Item i is tensor i's
-    `(weights, [A, B, C])`, the form that TensorLy uses.
+    `(weights, [A, B, C])`, the form that TensorLy uses. For `parafac`, the sizes C, H and W below
+    are its I, J and K.
 
     Args:
         weights: A float tensor of shape (N, R), with the weight of each component.
@@ -50,8 +51,9 @@ class CPFactors:
 
     @property
     def image_shape(self) -> ImageShape:
-        """The shape (C, H, W) of the images that the factors describe."""
-        return check_image_shape([factor.shape[1] for factor in self.factors])
+        """The shape (C, H, W) of one image or other tensor that the factors describe."""
+        a, b, c = self.factors
+        return a.shape[1], b.shape[1], c.shape[1]
 
     def to_tensor(self) -> Tensor:
         """The float tensors of shape (N, C, H, W) that the factors describe."""
@@ -143,7 +145,7 @@ def quantize(factors: CPFactors) -> QuantizedFactors:
             f"A component reaches {peaks.max().item():g}, but 8-bit factors hold at most "
             f"{MAX_WEIGHT:g}. Fit pixels from 0 to 255, with a ridge as cp_als does."
         )
-    shape = factors.image_shape
+    shape = check_image_shape(factors.image_shape)
     return QuantizedFactors(_library.quantize(torch.cat(rows, dim=2), shape), shape)
 
 
@@ -162,7 +164,8 @@ def reconstruct(factors: QuantizedFactors | CPFactors) -> Tensor:
         raise TypeError(
             f"reconstruct takes the result of quantize or cp_als, not {type(factors).__name__}."
         )
-    images = factors.weights.new_empty(len(factors), *factors.image_shape, dtype=torch.uint8)
-    for piece in pieces(len(factors), factors.image_shape, factors.rank):
+    shape = check_image_shape(factors.image_shape)
+    images = factors.weights.new_empty(len(factors), *shape, dtype=torch.uint8)
+    for piece in pieces(len(factors), shape, factors.rank):
         images[piece] = _twin_cp.to_pixels(factors._rows(piece, precision_on(images.device)))
     return images

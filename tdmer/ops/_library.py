@@ -289,7 +289,7 @@ def _allocate_parafac(
     as_codes: bool, tensors: Tensor, rank: int, sweeps: int, tolerance: float, seed: int
 ) -> tuple[Tensor, Tensor]:
     _expect_type("tensors", tensors.dtype, NATIVE_FLOATS if as_codes else FLOATS)
-    count, shape = tensors.shape[0], check_tensor_shape(tensors.shape[1:])
+    shape, count = check_tensor_shape(tensors.shape[1:]), tensors.shape[0]
     check_rank(rank)
     check_sweeps(sweeps)
     check_number(tolerance, "tolerance", 0, 1)

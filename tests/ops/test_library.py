@@ -94,6 +94,7 @@ def test_no_gradient_flows_to_the_random_numbers():
         ("encode", 1, lambda _: 0, "rank must be"),
         ("parafac", 0, lambda x: x.byte(), "tensors must be one of"),
         ("parafac", 0, lambda x: x[0], "three positive sizes"),
+        ("parafac", 0, lambda x: x.sum(), "three positive sizes"),
         ("parafac", 2, lambda _: 0, "sweeps must be"),
         ("parafac_encode", 0, lambda x: x.double(), "tensors must be one of"),
         ("float_batch", 5, lambda x: x.double(), "new tensors must be one of"),

@@ -191,6 +191,10 @@ def test_the_fit_leaves_no_trace():
     assert tdmer.parafac(tensors[:0], 2).to_tensor().shape == (0, 8, 4, 5)
 
 
+def test_factors_give_a_shape_that_no_image_may_have():
+    assert tdmer.parafac(planted(1, (2048, 2, 3), 1), 1, sweeps=1).image_shape == (2048, 2, 3)
+
+
 def test_a_rank_past_the_kernels_uses_the_twin_and_says_so():
     with pytest.warns(RuntimeWarning, match="float tensors of up to 16,777,216 values"):
         assert tdmer.parafac(planted(1, (4, 3, 2), 2), 129, sweeps=5).errors < 0.01

@@ -41,24 +41,27 @@ def parafac(
 ) -> CPFactors:
     """Fit a CP decomposition to each float tensor of a batch by alternating least squares (ALS).
 
-    Any mode may be the longest, and values may be signed and of any scale. A tensor's fit depends
-    on neither the rest of the batch nor the thread count. No gradient flows through the fit.
+    Any of I, J and K may be the largest, and values may be signed and of any scale. A tensor's fit
+    depends on neither the rest of the batch nor the thread count. No gradient flows through it.
 
     Args:
         tensors: A tensor or NumPy array of shape (N, I, J, K), on any device and with any strides.
             float32, float16 and bfloat16 use the native kernels, and float64 uses plain torch.
         rank: The number of components per tensor, from 1 to 1024.
-        sweeps: The limit on ALS sweeps, from 1 to 10,000. The default, None, means 100.
-        tolerance: A tensor's fit stops once five sweeps lower its squared error by less than this
-            share. The default, None, means 0.0001. With 0, every sweep runs.
+        sweeps: The limit on ALS sweeps, from 1 to 10,000. A sweep updates each factor once. The
+            default, None, means 100.
+        tolerance: From 0 to 1. A tensor's fit stops once five sweeps together lower its squared
+            error by less than this fraction. The default, None, means 0.0001. With 0, every sweep
+            runs.
         seed: The seed of the random start, which all tensors share, from 0 to 2³² − 1.
 
     Returns:
-        `CPFactors` on the tensors' device, with each tensor's relative error in `errors`. They are
-        float32, or float64 for float64 tensors. The weights are all 1, as in TensorLy's `parafac`.
+        `CPFactors` on the tensors' device, with each tensor's relative error in `errors`. The
+        factors have the shapes (N, I, rank), (N, J, rank) and (N, K, rank). They are float32, or
+        float64 for float64 tensors. The weights are all 1, as in TensorLy's `parafac`.
 
     Raises:
-        ValueError: A tensor holds NaN or infinity. The message gives its position.
+        ValueError: A tensor holds NaN or infinity. The message gives the tensor's index.
     """
     tensors = as_float_tensors(tensors)
     rows, errors = _library.parafac(tensors, *_fit_options(rank, sweeps, tolerance, seed))
@@ -77,9 +80,10 @@ def encode_float_cp(
 ) -> tuple[Tensor, Tensor]:
     """uint8 (N, `float_code_bytes`) codes, and each tensor's float32 relative error after decoding.
 
-    The arguments are those of `parafac`, but float64 is rounded to float32, as codes decode to it.
-    A tensor with NaN or infinity raises a ValueError that names it. Without `validate`, its code
-    decodes to zeros and its error is NaN, and nothing waits for the device.
+    The arguments are those of `parafac`, but float64 is first rounded to float32, so a value beyond
+    float32's range counts as infinity. A tensor with NaN or infinity raises a ValueError that names
+    it. Without `validate`, its code decodes to zeros and its error is NaN. The native kernels then
+    wait for the device only to upload the start of a new shape, rank, number of sweeps or seed.
     """
     tensors = _at_most_float32(as_float_tensors(tensors))
     codes, errors = _library.parafac_encode(tensors, *_fit_options(rank, sweeps, tolerance, seed))
