@@ -87,13 +87,13 @@ def test_a_fault_in_the_code_keeps_its_traceback(cli, monkeypatch):
 
 def before_each_job(monkeypatch, action):
     """In the forked workers that read a stream's images."""
+    do_job = _workers._Call.__getitem__
 
-    def render(job):
-        if torch.utils.data.get_worker_info():
-            action()
-        return _workers.render(job)
+    def act_first(self, call):
+        action()
+        return do_job(self, call)
 
-    monkeypatch.setattr("tdmer.data._images.render", render)
+    monkeypatch.setattr(_workers._Call, "__getitem__", act_first)
     loader = partial(_workers.data.DataLoader, multiprocessing_context="fork", timeout=20)
     monkeypatch.setattr(_workers.data, "DataLoader", loader)
 

@@ -94,7 +94,12 @@ def test_a_memory_without_the_kernels_codes_sparse_tucker_on_the_cpu():
 
 @pytest.mark.parametrize("shape", [(3, 16, 16), (3, 70, 20), (5, 33, 9)])
 @pytest.mark.parametrize(
-    "name", ["baseline", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+    "name",
+    [
+        "baseline",
+        pytest.param("emulated", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_a_round_trip_in_rows_gives_the_decoded_images(name, shape):
     images = torch.randint(256, (2, *shape), generator=torch.Generator().manual_seed(0)).byte()

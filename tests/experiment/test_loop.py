@@ -19,6 +19,7 @@ from tdmer.learners._base import Stage, Task
 from tdmer.learners._registry import LEARNERS
 from tdmer.learners._schedule import SteppedSGD
 from tdmer.ops._layout import Batch
+from tests.marks import mostly_exhaustive
 
 
 class Slope(torch.nn.Module):
@@ -76,7 +77,7 @@ def test_a_loss_that_is_not_finite_stops_the_run():
         train(Slope(float("nan")), FixedPool([0]), SteppedSGD(5, 0), task=2)
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize("name", mostly_exhaustive(LEARNERS, but=("icarl", "brisk", "foster")))
 def test_a_step_keeps_to_its_device_and_never_reads_from_it(plan, name):
     """Fake tensors refuse to mix devices and have no values to give, which stands in for a GPU."""
     plan = plan(learner=name)
