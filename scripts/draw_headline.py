@@ -16,7 +16,7 @@ def main() -> None:
     classes = [task["classes"] for task in results["tasks"]]
     paper = {row.learner: row for row in PUBLISHED["cifar100-b0-inc10"]}
     icarl, der = paper["icarl"], paper["der"]
-    assert icarl.cp and der.cp
+    assert icarl.cp and der.cp and icarl.raw[1]
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
