@@ -21,9 +21,11 @@ from tdmer.codecs import (
     write_record,
 )
 from tdmer.memory._arena import CODED, LABEL, RAW, Arena
+from tdmer.memory._content import ClassContent
 from tdmer.memory._dataset import ExemplarDataset, Transform
 from tdmer.memory._decoding import batch_from
-from tdmer.memory._extras import pack_extras
+from tdmer.memory._editing import plan_extras, plan_relabelling, plan_removal, rebuilt
+from tdmer.memory._extras import Schema, pack_extras
 from tdmer.memory._inputs import (
     as_features,
     check_budgets,
@@ -72,8 +74,8 @@ class ReplayMemory:
     """A class-balanced store of raw and compressed images that never exceeds its budget.
 
     A stored image is an exemplar. Each exemplar has a position from 0 to `len(memory) - 1`, which
-    can change with `add` or `resize`. Threads may share a memory: a call never sees another
-    thread's change half done.
+    can change with `add`, `resize`, `remove` or `relabel`. Threads may share a memory: a call never
+    sees another thread's change half done.
 
     With the codec `FloatCP`, the memory holds float feature maps instead of uint8 images. It keeps
     its raw share as float16, and its batches are float32 by default and take no augmentation.
@@ -336,6 +338,61 @@ class ReplayMemory:
             with self._locks.writing():
                 write()
                 self._budget_bytes, self._bytes_per_class = budgets
+
+    def remove(self, index: Tensor | ArrayLike) -> None:
+        """Drop some exemplars with their extras, as if they had never been offered.
+
+        A class that loses its last exemplar leaves the memory, and frees its share of the budget.
+        Positions change. The method returns None. If it raises, the memory is unchanged.
+
+        Args:
+            index: Positions from 0 to `len(self) - 1`, as an integer tensor, array or list.
+        """
+        with self._locks.change:
+            if len(positions := self._positions(index)):
+                self._replace_classes(plan_removal(self._arena, positions), self._arena.schema)
+
+    def relabel(self, mapping: Mapping[int, int]) -> None:
+        """Give classes other labels. Classes that end up with the same label are merged.
+
+        A merged class has one share of the budget. If its exemplars exceed that share, it keeps
+        some of each part, in proportion to the images that the parts were offered. Positions can
+        change. The method returns None. If it raises, the memory is unchanged.
+
+        Args:
+            mapping: A dict from stored labels to new ones. All changes apply at once, so
+                `{0: 1, 1: 0}` swaps two labels. The labels that it does not name stay.
+
+        Raises:
+            ValueError: The memory has no class with one of the old labels.
+        """
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"mapping must be a dict from old labels to new, not {mapping!r}.")
+        old, new = (as_integers(list(x), "labels").tolist() for x in (mapping, mapping.values()))
+        with self._locks.change:
+            if absent := [label for label in old if label not in self._arena.rows]:
+                raise ValueError(f"The memory has no class {absent[0]}. counts() has its labels.")
+            if old != new:
+                rng = np.random.default_rng([self._seed, self._counter])
+                classes = plan_relabelling(self._arena, dict(zip(old, new, strict=True)), rng)
+                self._replace_classes(classes, self._arena.schema)
+
+    def _replace_extras(self, extras: Mapping[str, Tensor]) -> None:
+        """Store these extras, with a row for each position, in place of all the present ones."""
+        with self._locks.change:
+            schema, rows = pack_extras(extras, len(self), self.device)
+            assert rows is not None
+            self._replace_classes(plan_extras(self._arena, rows), schema)
+
+    def _replace_classes(self, classes: list[ClassContent], schema: Schema) -> None:
+        size, shape = self._budget_for(len(classes)), self.image_shape
+        if classes and shape:
+            quota = self._plan(len(classes), shape, schema.nbytes)
+            arena = rebuilt(self._arena, classes, schema, quota, size)
+        else:
+            arena = Arena(size, self.codec, self.device)
+        with self._locks.writing():
+            self._arena = arena
 
     @reads
     def sample(
