@@ -35,6 +35,16 @@ def predict(
     classifier: Annotated[
         str, typer.Option(help="softmax, or another that the run scored, such as nme or ridge.")
     ] = "softmax",
+    reject: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help='Answer "none of these" for what looks less familiar than this share of the '
+            "test images, such as 0.05.",
+        ),
+    ] = 0.0,
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or auto.")] = "auto",
     plugin: Annotated[
         list[Path] | None,
@@ -49,7 +59,7 @@ def predict(
     load_plugins(plugin)
     model = load_model(run, classifier=classifier, device=device)
     read: list[str] = []
-    rows = model.predict(_readable(files, read))
+    rows = model.predict(_readable(files, read), reject=reject)
     count = top or (None if as_json else _SHOWN_CLASSES)
     scores = {file: dict(islice(row.items(), count)) for file, row in zip(read, rows, strict=True)}
     if as_json:
@@ -57,7 +67,7 @@ def predict(
     else:
         for file, row in scores.items():
             best = ", ".join(f"{_plain(name)} {score:.1%}" for name, score in row.items())
-            print(f"{_plain(file)}: {best}")
+            print(f"{_plain(file)}: {best or 'none of these'}")
     if len(read) < len(files):
         raise typer.Exit(2)
 

@@ -30,10 +30,20 @@ from tdmer.data._files import (
 )
 from tdmer.data._images import ResidentImages, Shard, TaskImages, must_stream, open_images
 from tdmer.data._maps import TaskMaps
+from tdmer.data._origins import (
+    CHECKSUM,
+    FILE,
+    ORIGIN_BYTES,
+    file_names,
+    is_same_file,
+    origins,
+    without_known,
+)
 from tdmer.data._policies import POLICIES
 from tdmer.data._pool import Pool
 from tdmer.data._protocols import protocol_for
 from tdmer.data._registry import DATASETS, check_images
+from tdmer.data._remembered import labels_of, remembered_images
 from tdmer.data._split_names import TEST_WORDS, by_preference, find_split
 from tdmer.data._splits import shuffled_classes, split_into_tasks
 from tdmer.data._validation import with_validation

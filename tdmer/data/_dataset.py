@@ -12,6 +12,7 @@ from torch import Tensor
 from tdmer.ops import Augment
 
 SMALL_SIDE = 64  # up to this, images are treated like CIFAR's rather than like ImageNet's
+PHOTO_SIZE = 224
 SHOWN = 5  # examples in a message
 # By preference.
 LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "class_name", "category", "target")
@@ -52,6 +53,7 @@ class DataOptions:
     class_depth: int | None = None
     test_split: str | None = None
     layout: Mapping[str, Any] | None = None  # the `record` of what was found
+    photo_size: int = PHOTO_SIZE  # of the user's own large images, without an `image_size`
 
     @property
     def resumes_unrecorded(self) -> bool:

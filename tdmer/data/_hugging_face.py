@@ -80,7 +80,8 @@ def open_parquet(options: DataOptions) -> Dataset:
             for_test[members] = held_out(name, list(map(str, range(len(members)))), options.holdout)
         train, test = train.divide(for_test)
     found = notes.found(words, ["label_column", "test_split" if test_paths else "holdout"], record)
-    return assemble(names, train, test, protocol_for(train, options.image_size), options, found)
+    protocol = protocol_for(train, options.image_size, options.photo_size)
+    return assemble(names, train, test, protocol, options, found)
 
 
 def _find_files(options: DataOptions) -> tuple[Notes, dict[str, list[Path]]]:

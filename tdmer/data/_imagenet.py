@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tdmer.data._class_folders import ClassFolders, list_files, open_splits
-from tdmer.data._dataset import DataError, DataOptions, Dataset, Found
+from tdmer.data._dataset import PHOTO_SIZE, DataError, DataOptions, Dataset, Found
 from tdmer.data._files import refuse_broken_links
 from tdmer.data._notes import Notes
 from tdmer.data._protocols import (
     BRIGHTNESS,
-    PHOTO_SIZE,
     Listing,
     assemble,
     padded_crops,

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tdmer.data._dataset import SMALL_SIDE, DataError, DataOptions, Dataset, Found
+from tdmer.data._dataset import PHOTO_SIZE, SMALL_SIDE, DataError, DataOptions, Dataset, Found
 from tdmer.data._decode import View, decode
 from tdmer.data._encoded import EncodedSplit, Sources
 from tdmer.ops import Augment
 
 MIN_SIZE, MAX_SIZE = 8, 1024
-PHOTO_SIZE = 224
 BRIGHTNESS = 63 / 255
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
 _SIZE_SAMPLES = 16
@@ -53,7 +52,7 @@ def resized_crops(size: int, brightness: float = BRIGHTNESS) -> Protocol:
     return Protocol(View(size, round(_checked(size) * 256 / 224)), augment)
 
 
-def protocol_for(train: Listing, size: int | None) -> Protocol:
+def protocol_for(train: Listing, size: int | None, photo_size: int = PHOTO_SIZE) -> Protocol:
     """The protocol for the user's own images. Small ones keep their size unless one is given."""
     if size is None:
         sides = []
@@ -61,7 +60,7 @@ def protocol_for(train: Listing, size: int | None) -> Protocol:
             with suppress(DataError):
                 sides.append(min(decode(source).size))
         side = max(sides, default=PHOTO_SIZE)
-        size = max(side, MIN_SIZE) if side <= SMALL_SIDE else PHOTO_SIZE
+        size = max(side, MIN_SIZE) if side <= SMALL_SIDE else photo_size
     return padded_crops(size) if size <= SMALL_SIDE else resized_crops(size)
 
 

@@ -8,7 +8,7 @@ from tdmer.experiment._errors import DivergenceError, SettingsError, require_kno
 from tdmer.experiment._launch import launch
 from tdmer.experiment._loading import load_settings
 from tdmer.experiment._model import Model, load_model
-from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, user_path
+from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, run_folder, user_path
 from tdmer.experiment._planning import (
     MOST_DEFAULT_WORKERS,
     Forecast,

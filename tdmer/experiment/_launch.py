@@ -120,7 +120,9 @@ def _with_earlier_choices(settings: Settings, earlier: Mapping[str, Any]) -> Set
         settings = replace(settings, precision=upgraded(earlier)["precision"])
     given = {name: x for name, x in settings.config().items() if x is not None and name != "device"}
     _refuse_changes(settings, given, earlier)
-    return replace(settings, image_size=earlier.get("image_size"))
+    return replace(
+        settings, image_size=earlier.get("image_size"), input_size=earlier.get("input_size")
+    )
 
 
 def _refuse_changes(settings: Settings, now: Mapping[str, Any], earlier: Mapping[str, Any]) -> None:

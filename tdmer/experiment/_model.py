@@ -14,7 +14,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tdmer.data import as_rgb, decode, typed_source, view_of
-from tdmer.experiment._errors import require_known
+from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._export import export_network
+from tdmer.experiment._paths import user_path
 from tdmer.experiment._planning import (
     Network,
     find_device,
@@ -25,13 +27,15 @@ from tdmer.experiment._planning import (
 )
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._store import Lineage, read_finished
-from tdmer.experiment._training import batch_size_for, fit_heads, infer
+from tdmer.experiment._training import Calibration, Classifiers, batch_size_for, fit_heads, infer
 from tdmer.memory import ReplayMemory
 from tdmer.models import Outputs
-from tdmer.ops import Augment, as_images, prepare
+from tdmer.ops import Augment, as_images, check_number, prepare
 
 Picture = str | os.PathLike[str] | Image.Image
 Pictures = Picture | Iterable[Picture] | Tensor | np.ndarray
+
+_UNCALIBRATED = Calibration()
 
 
 class Model:
@@ -43,9 +47,15 @@ class Model:
     """
 
     def __init__(
-        self, network: nn.Module, head: Any, lineage: Lineage, device: torch.device
+        self,
+        network: nn.Module,
+        head: Any,
+        lineage: Lineage,
+        device: torch.device,
+        calibration: Calibration = _UNCALIBRATED,
     ) -> None:
         self._network, self._head, self._lineage, self._device = network, head, lineage, device
+        self._calibration = calibration
 
     @property
     def class_names(self) -> list[str]:
@@ -60,36 +70,69 @@ class Model:
     @cached_property
     def network(self) -> nn.Module:
         """Maps normalised images to `features`, and to the chosen classifier's `logits`."""
-        return self._network if self._head is None else _WithHead(self._network, self._head).eval()
+        if self._head is None and self._calibration.scale == 1:
+            return self._network
+        return _WithHead(self._network, self._head, self._calibration.scale).eval()
 
     @property
     def transform(self) -> Augment:
         """The normalisation that `network` expects."""
         return _normalisation(self._lineage)
 
-    @torch.no_grad()
     def scores(self, pictures: Pictures) -> Tensor:
-        """float32 (N, classes) on the CPU: the softmax of the classifier's outputs."""
-        rows = [torch.empty(0, len(self._lineage.class_names))]
-        for pixels in self._batches(pictures):
-            outputs = infer(self.network, prepare(pixels.to(self._device), augment=self.transform))
-            rows.append(outputs.logits.softmax(1).cpu())
-        return torch.cat(rows)
+        """float32 (N, classes) on the CPU: the probability of each class."""
+        return self._logits(pictures).softmax(1)
 
-    def predict(self, pictures: Pictures) -> list[dict[str, float]]:
-        """For each picture, every class's name and score, the best first."""
-        scores, labels = self.scores(pictures).sort(descending=True, stable=True)
-        names = self._lineage.class_names
+    def familiarity(self, pictures: Pictures) -> Tensor:
+        """float32 (N,) on the CPU: the share of the run's test images that looked less familiar.
+
+        A picture of something that the run has not learnt tends to get a value near 0.
+        """
+        return self._calibrated().familiarity(self._logits(pictures))
+
+    def predict(self, pictures: Pictures, *, reject: float = 0.0) -> list[dict[str, float]]:
+        """For each picture, every class's name and score, the best first.
+
+        A picture whose `familiarity` is below `reject` gets an empty dict, for "none of these".
+        About that share of the pictures of known classes is then rejected too.
+        """
+        calibration = self._calibrated() if check_number(reject, "reject", 0, 1) else None
+        logits, names = self._logits(pictures), self._lineage.class_names
+        scores, labels = logits.softmax(1).sort(descending=True, stable=True)
+        familiarity = calibration.familiarity(logits).tolist() if calibration else [1] * len(logits)
         return [
-            {names[label]: score for label, score in zip(*row, strict=True)}
-            for row in zip(labels.tolist(), scores.tolist(), strict=True)
+            {names[label]: x for label, x in zip(*row, strict=True)} if share >= reject else {}
+            for share, *row in zip(familiarity, labels.tolist(), scores.tolist(), strict=True)
         ]
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.pt2` or `.onnx` file that gives the same scores without tdmer.
+
+        It takes uint8 (N, C, H, W) pixels of `image_shape`, and holds the class names.
+        """
+        export_network(self.network, self._lineage, self._calibration, user_path(path))
 
     def __call__(self, pictures: Pictures) -> Tensor:
         return self.scores(pictures)
 
     def __repr__(self) -> str:
         return f"<Model: {len(self._lineage.class_names)} classes of {self.image_shape} images>"
+
+    def _calibrated(self) -> Calibration:
+        if not self._calibration.quantiles:
+            raise SettingsError(
+                "this run comes from an earlier release, which did not measure what looks "
+                "familiar; repeat it with --overwrite, or go on with --from"
+            )
+        return self._calibration
+
+    @torch.no_grad()
+    def _logits(self, pictures: Pictures) -> Tensor:
+        rows = [torch.empty(0, len(self._lineage.class_names))]
+        for pixels in self._batches(pictures):
+            images = prepare(pixels.to(self._device), augment=self.transform)
+            rows.append(infer(self.network, images).logits.cpu())
+        return torch.cat(rows)
 
     def _batches(self, pictures: Any) -> Iterator[Tensor]:
         size = batch_size_for(self.image_shape)
@@ -125,20 +168,22 @@ class Model:
 
 
 class _WithHead(nn.Module):
-    """A network whose logits come from a head that was fitted to its features."""
+    """A network whose logits are scaled, and may come from a head fitted to its features."""
 
-    def __init__(self, network: nn.Module, head: Any) -> None:
+    def __init__(self, network: nn.Module, head: Any, scale: float) -> None:
         super().__init__()
-        self.network, self._head = network, head
-        for name, value in vars(head).items():  # as buffers, they follow `to` and are saved
+        self.network, self._head, self._scale = network, head, scale
+        for name, value in vars(head).items() if head else ():  # buffers follow `to`, and are saved
             if isinstance(value, Tensor):
                 self.register_buffer(name, value)
 
     def forward(self, images: Tensor) -> Outputs:
+        outputs = self.network(images)
+        if self._head is None:
+            return Outputs(outputs.features, self._scale * outputs.logits)
         head = copy.copy(self._head)
         vars(head).update(self.named_buffers(recurse=False))
-        features = self.network(images).features
-        return Outputs(features, head.scores(features))
+        return Outputs(outputs.features, self._scale * head.scores(outputs.features))
 
 
 def load_model(
@@ -149,7 +194,7 @@ def load_model(
     Args:
         run: The run's folder, as a string or a path.
         classifier: A classifier that the run scored: "softmax" (the default), "nme", "ridge" or
-            "student". "nme" and "ridge" are first fitted to the run's memory.
+            "student".
         device: The torch device, or its name, for the network. The default is "cpu".
 
     Returns:
@@ -170,14 +215,17 @@ def load_model(
     load_weights(learner, checkpoint.learner, settings.learner)
     learner.eval().requires_grad_(False)
 
-    others, head = learner.other_networks(), None
-    if classifier != "softmax" and classifier not in others:
+    others, head, calibration = learner.other_networks(), None, _UNCALIBRATED
+    if checkpoint.classifiers is not None:
+        stored = Classifiers.from_record(checkpoint.classifiers, torch_device)
+        head, calibration = stored.heads.get(classifier), stored.calibrations[classifier]
+    elif classifier != "softmax" and classifier not in others:  # the first release stored no heads
         assert checkpoint.memory is not None
         memory = ReplayMemory._from_record(checkpoint.memory, torch_device)
         classes = len(lineage.class_names)
         heads = fit_heads(learner, memory, _normalisation(lineage), classes, settings.nme_raw_only)
         head = heads[classifier]
-    return Model(others.get(classifier, learner), head, lineage, torch_device)
+    return Model(others.get(classifier, learner), head, lineage, torch_device, calibration)
 
 
 def _normalisation(lineage: Lineage) -> Augment:

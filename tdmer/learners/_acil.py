@@ -17,6 +17,7 @@ class ACIL(Learner):
     """Trains the backbone on the first task only; every task then extends a ridge regression."""
 
     uses_memory = False
+    scales_outputs = True
     first_schedule = SteppedSGD(epochs=160, milestones=(120, 140), weight_decay=5e-4)
 
     def __init__(
@@ -29,6 +30,7 @@ class ACIL(Learner):
         if not 0 < acil_gamma < math.inf:
             raise ValueError(f"acil_gamma must be positive and finite, not {acil_gamma}")
         super().__init__(setup)
+        self._is_frozen = setup.frozen
         self.expand = RandomExpansion(self.model.backbone.feature_size, expansion)
         self.main = IncrementalRidge(expansion, acil_gamma)
 
@@ -57,7 +59,7 @@ class ACIL(Learner):
             regression.grow(task.new_classes)
 
     def stages(self, task: Task) -> list[Stage]:
-        return [] if task.index or task.revisited else super().stages(task)
+        return [] if task.index or task.revisited or self._is_frozen else super().stages(task)
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
         raise NotImplementedError("tasks after the first are solved in closed form")

@@ -29,6 +29,7 @@ class Setup:
     image_shape: tuple[int, int, int]
     dataset: str = "cifar100"  # some papers tune their method to each
     classes: int = 0  # of all the run's tasks; a run that goes on with --from may bring more
+    frozen: bool = False  # with --freeze, no stage trains the backbones that `make_backbone` gives
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,9 @@ class Learner(nn.Module, ABC):
     """A model and the way it learns. By default each task is one stage over all parameters.
 
     A task goes through `grow`, `prepare`, the stages on the mixed and the held-out pool,
-    `calibrate`, `compare`, `finish`, the choice of exemplars, and the stages on the memory pool.
-    Images that only add to old classes pass through the last task's stages again, without `grow`
-    and `prepare`.
+    `calibrate`, `compare`, `finish`, the choice of exemplars, `fit_to_extras`, and the stages on
+    the memory pool. Images that only add to old classes pass through the last task's stages again,
+    without `grow` and `prepare`.
 
     All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks
     0 to t on a fresh learner therefore gives one that can load any state dict of task t. A
@@ -115,6 +116,10 @@ class Learner(nn.Module, ABC):
     keeps_all_data: ClassVar[bool] = False  # the mixed pool has every class's training images
     own_backbone: ClassVar[str | None] = None  # the name of one that the learner builds itself
     _fewest_new_classes: ClassVar[int] = 0  # that a task needs in order to teach anything
+    _replays_maps: ClassVar[bool] = True  # if it has halves, `--codec auto` stores their maps
+    scales_outputs: ClassVar[bool] = (
+        False  # its `logits` need a fitted factor to give probabilities
+    )
     default_batch_size: ClassVar[int] = 128
     default_augment: ClassVar[str] = "none"
     first_schedule: ClassVar[Schedule] = FIRST_TASK_SCHEDULE
@@ -190,3 +195,6 @@ class Learner(nn.Module, ABC):
 
     def finish(self, task: Task, images: TaskImages) -> None:
         """Called in eval mode, without gradients, before the exemplars are chosen."""
+
+    def fit_to_extras(self, task: Task, extras: Mapping[str, Tensor], labels: Tensor) -> None:
+        """Called like `finish`, once the exemplars are chosen, with all their extras and labels."""

@@ -31,6 +31,7 @@ class Latent(Learner):
     """Trains the last `trained_stages` stages and the head, on random crops of the front's maps."""
 
     uses_memory = True
+    scales_outputs = True  # smoothed labels leave its logits too close together
     default_batch_size = 32
 
     def __init__(

@@ -16,10 +16,11 @@ from tdmer.models._classifier import (
 )
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
-from tdmer.models._halves import Halves, check_chain, cut_in_two
+from tdmer.models._freezing import freeze, train_unfrozen, unfrozen
+from tdmer.models._halves import Halves, check_chain, cut_before_head, cut_in_two
 from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
 from tdmer.models._registry import TIMM_PREFIX, find_backbone, is_cifar_resnet
 from tdmer.models._staged import StagedBackbone, Stem
 from tdmer.models._steady_norms import SteadyNorms
-from tdmer.models._timm import timm_normalisation
+from tdmer.models._timm import timm_input_size, timm_normalisation
 from tdmer.models._token_transformer import TokenOutputs, TokenTransformer

@@ -44,6 +44,11 @@ def cut_in_two(model: Classifier, back_stages: int) -> Halves:
     return Halves(nn.Sequential(*layers[:cut]), _Back(nn.Sequential(*layers[cut:]), model.head))
 
 
+def cut_before_head(backbone: nn.Module, head: nn.Module) -> Halves:
+    """The front is the whole backbone, whose features count as maps of one pixel."""
+    return Halves(nn.Sequential(backbone, nn.Unflatten(1, (-1, 1, 1))), _Back(nn.Flatten(), head))
+
+
 @torch.no_grad()
 def check_chain(backbone: nn.Module, image_shape: tuple[int, int, int]) -> None:
     """Raise ValueError unless the backbone just runs its layers in turn. timm does not say."""
@@ -70,7 +75,9 @@ def _chain(backbone: nn.Module) -> tuple[list[nn.Module], list[int]]:
     ends = [count for count, name in enumerate(named, 1) if name in stages]
     if len(ends) < 2:
         raise ValueError(_NOT_A_CHAIN)
-    return list(named.values()), ends
+    if isinstance(backbone.enlarge, nn.Identity):
+        return list(named.values()), ends
+    return [backbone.enlarge, *named.values()], [end + 1 for end in ends]
 
 
 def _layers(network: nn.Module, stages: list[str]) -> Iterator[tuple[str, nn.Module]]:

@@ -19,15 +19,23 @@ TIMM_PREFIX = "timm/"
 
 
 def find_backbone(
-    name: str, *, image_shape: tuple[int, int, int], stem: Stem = "3x3", pretrained: bool = False
+    name: str,
+    *,
+    image_shape: tuple[int, int, int],
+    stem: Stem = "3x3",
+    pretrained: bool = False,
+    input_size: int | None = None,
 ) -> BackboneFactory:
-    """Raises ValueError for what cannot be built. Only `resnet18` has a choice of stem."""
+    """Raises ValueError for what cannot be built.
+
+    Only `resnet18` has a choice of stem, and only timm's models take an `input_size`.
+    """
     if stem not in get_args(Stem):
         raise ValueError(f"unknown stem {stem!r}; use one of {', '.join(get_args(Stem))}")
     if name.startswith(TIMM_PREFIX):
         model = name.removeprefix(TIMM_PREFIX)
-        check_timm_model(model, image_shape, pretrained)
-        return partial(TimmBackbone, model, image_shape, pretrained)
+        check_timm_model(model, image_shape, pretrained, input_size)
+        return partial(TimmBackbone, model, image_shape, pretrained, input_size)
     if _depth(name) != 18 and not is_cifar_resnet(name):
         raise ValueError(
             f"unknown backbone {name!r}; use a CIFAR ResNet of depth 6n + 2, such as resnet32, "

@@ -13,13 +13,17 @@ from tdmer.models._padded_pools import ChannelsFirstPools
 
 
 class TimmBackbone(nn.Module):
-    """A timm model without its classifier. The ResNets' two options are accepted and ignored."""
+    """A timm model without its classifier. The ResNets' two options are accepted and ignored.
+
+    With `input_size`, it first enlarges the images to that side.
+    """
 
     def __init__(
         self,
         name: str,
         image_shape: tuple[int, int, int],
         pretrained: bool,
+        input_size: int | None = None,
         *,
         projection_shortcuts: bool = False,
         last_relu: bool = True,
@@ -30,18 +34,21 @@ class TimmBackbone(nn.Module):
         config = timm.get_pretrained_cfg(name)
         size: dict[str, Any] = {}
         if config and config.fixed_input_size:  # pretrained position embeddings are then resampled
-            size["img_size"] = image_shape[1:]
+            size["img_size"] = input_size or image_shape[1:]
+        self.enlarge = nn.Upsample(input_size, mode="bicubic") if input_size else nn.Identity()
         self.network = timm.create_model(
             name, pretrained=pretrained, num_classes=0, in_chans=image_shape[0], **size
         )
         # `num_features` is the wrong width for models with a layer after the pool.
         with torch.no_grad(), ChannelsFirstPools() as pools:
-            self.feature_size = self.network.eval()(torch.zeros(1, *image_shape)).shape[1]
+            blank = self.enlarge(torch.zeros(1, *image_shape))
+            self.feature_size = self.network.eval()(blank).shape[1]
         self.has_padded_pools = pools.was_needed
         self.has_batch_norm = any(isinstance(module, _BatchNorm) for module in self.modules())
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
+        images = self.enlarge(images)
         if len(images) == 0 and not self.has_batch_norm:
             # Transformers cannot reshape an empty batch. A blank image is harmless in its place,
             # except to BatchNorm's statistics.
@@ -51,13 +58,15 @@ class TimmBackbone(nn.Module):
             return self.network(images)
 
 
-def check_timm_model(name: str, image_shape: tuple[int, int, int], pretrained: bool) -> None:
+def check_timm_model(
+    name: str, image_shape: tuple[int, int, int], pretrained: bool, input_size: int | None = None
+) -> None:
     """Raise ValueError unless the model can be built, run on such images and, if asked, loaded."""
     _check_name(name, pretrained)
     # timm's models and the hub's client raise errors of many types.
     with torch.random.fork_rng(devices=[]):
         try:
-            TimmBackbone(name, image_shape, pretrained=False)
+            TimmBackbone(name, image_shape, False, input_size)
         except Exception as error:
             shape = "×".join(map(str, image_shape))
             raise ValueError(
@@ -66,7 +75,7 @@ def check_timm_model(name: str, image_shape: tuple[int, int, int], pretrained: b
             ) from error
         if pretrained:
             try:
-                TimmBackbone(name, image_shape, pretrained=True)
+                TimmBackbone(name, image_shape, True, input_size)
             except Exception as error:
                 raise ValueError(
                     f"cannot load the weights of timm/{name} ({error}); check the connection to "
@@ -82,6 +91,15 @@ def timm_normalisation(name: str, channels: int) -> dict[str, Any]:
     config = timm.get_pretrained_cfg(name)
     found = {"mean": config.mean, "std": config.std} if config else {}
     return {key: x if len(x) == channels else fmean(x) for key, x in found.items()}
+
+
+def timm_input_size(name: str) -> int | None:
+    """The side of the images on which a model was pretrained."""
+    import timm
+
+    _check_name(name, pretrained=True)
+    config = timm.get_pretrained_cfg(name)
+    return min(config.input_size[1:]) if config else None
 
 
 def _check_name(name: str, pretrained: bool) -> None:

@@ -21,8 +21,9 @@ LOWEST_RANK, HIGHEST_RANK = 4, 32
 
 def auto_codec(settings: Settings) -> str:
     """The codec that auto compresses with: that of maps, if the learner can train on them."""
-    has_halves = LEARNERS[settings.learner].halves is not Learner.halves
-    return FloatCP.name if has_halves else SparseTucker.name
+    learner = LEARNERS[settings.learner]
+    has_halves = learner.halves is not Learner.halves
+    return FloatCP.name if has_halves and learner._replays_maps else SparseTucker.name
 
 
 def needed_ratio(class_sizes: Sequence[int], image_bytes: int, budget: Budget | None) -> float:

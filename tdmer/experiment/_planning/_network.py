@@ -1,19 +1,18 @@
 """Builds a run's learner, and grows it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
 
 import torch
 
-from tdmer.data import Dataset
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
-from tdmer.experiment._store import Checkpoint, Lineage
+from tdmer.experiment._store import Lineage
 from tdmer.learners import LEARNERS, Learner, Setup, Task
-from tdmer.models import TIMM_PREFIX, Stem, find_backbone, timm_normalisation
+from tdmer.models import Stem, find_backbone, freeze
 from tdmer.ops import Batch, ImageShape, image_shape
 
 
@@ -26,6 +25,8 @@ class Network:
     backbone: str
     stem: Stem | None  # None for a backbone without a choice
     pretrained: bool
+    freeze: bool
+    input_size: int | None
     seed: int
 
     @classmethod
@@ -36,38 +37,21 @@ class Network:
         shape = lineage.image_shape
 
         def make_backbone(**variant: bool) -> torch.nn.Module:
-            stem = self.stem or "3x3"
             make = find_backbone(
-                self.backbone, image_shape=shape, stem=stem, pretrained=self.pretrained
+                self.backbone,
+                image_shape=shape,
+                stem=self.stem or "3x3",
+                pretrained=self.pretrained,
+                input_size=self.input_size,
             )
-            return make(**variant)
+            return freeze(make(**variant)) if self.freeze else make(**variant)
 
-        setup = Setup(make_backbone, shape, lineage.dataset, lineage.planned_classes)
+        setup = Setup(make_backbone, shape, lineage.dataset, lineage.planned_classes, self.freeze)
         try:
             with seeded(derive_seed(self.seed, "model"), device):
                 return LEARNERS[self.learner](setup, **self.arguments)
         except ValueError as error:
             raise SettingsError(str(error)) from error
-
-
-def normalised_for_backbone(
-    dataset: Dataset, settings: Settings, resumed: Checkpoint | None
-) -> Dataset:
-    """Pretrained weights get the mean and deviation that they were trained with.
-
-    A resumed run keeps those that it began with, which earlier releases took from the data set.
-    """
-    backbone = settings.backbone or ""
-    if not (settings.pretrained and backbone.startswith(TIMM_PREFIX)):
-        return dataset
-    if resumed is not None:
-        augment = resumed.lineage.augment if resumed.lineage else dataset.augment
-        return replace(dataset, augment=augment)
-    try:
-        found = timm_normalisation(backbone.removeprefix(TIMM_PREFIX), dataset.image_shape[0])
-    except ValueError as error:
-        raise SettingsError(str(error)) from error
-    return replace(dataset, augment=replace(dataset.augment, **found))
 
 
 @torch.no_grad()

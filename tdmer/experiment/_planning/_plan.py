@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs import Codec
-from tdmer.data import Dataset
+from tdmer.data import ORIGIN_BYTES, Dataset
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._planning._compression import Compression
 from tdmer.experiment._planning._network import Network
@@ -64,8 +64,17 @@ class Plan:
 
     @property
     def extra_bytes(self) -> int:
-        """What the learner's extras add to each exemplar."""
-        return sum(row.nbytes for row in self.extras.values())
+        """What the learner's extras, and an archive's file name, add to each exemplar."""
+        return sum(row.nbytes for row in self.extras.values()) + ORIGIN_BYTES * self.request.archive
+
+    @property
+    def fits_heads(self) -> bool:
+        """Whether nme and ridge are scored, which passes the memory through the network again."""
+        return not (self.fits_to_extras or self.request.archive)
+
+    @property
+    def fits_to_extras(self) -> bool:
+        return LEARNERS[self.network.learner].fit_to_extras is not Learner.fit_to_extras
 
     @property
     def stores_maps(self) -> bool:
@@ -78,8 +87,7 @@ class Plan:
         if self.budget is None:
             return None
         return ReplayMemory(
-            budget_bytes=None if self.budget.per_class else self.budget.nbytes,
-            bytes_per_class=self.budget.nbytes if self.budget.per_class else None,
+            **self.budget.keywords(),
             codec=codec or self.compression.codec,
             raw_fraction=self.compression.raw_fraction,
             max_error=self.compression.max_error,
@@ -90,7 +98,7 @@ class Plan:
 
     def on_maps(self, task: Task) -> bool:
         """Whether the learner has a front that is frozen throughout the task."""
-        return self.map_shape is not None and (self.network.pretrained or task.index > 0)
+        return self.map_shape is not None and (self.request.pretrained or task.index > 0)
 
     def for_learner(self, task: Task) -> Task:
         return replace(as_learner_sees(task, self.tasks), on_maps=self.on_maps(task))
@@ -158,14 +166,14 @@ class Plan:
         tests = self._test_count(range(task.seen_classes))
         herded = task.images if self.budget else 0
         views = 1 if self.stores_maps else 2  # the heads are fitted to mirrored images too
-        return herded, views * exemplars + tests
+        return herded, views * exemplars * self.fits_heads + tests
 
     def front_passes(self, task: Task) -> int:
         """About how many images a learner's front sees outside the training steps."""
         exemplars = (
             0 if self.stores_maps else sum(map(sum, self.expected_exemplars(task.seen_classes)))
         )
-        return task.images + self._test_count(task.labels) + 2 * exemplars
+        return task.images + self._test_count(task.labels) + 2 * exemplars * self.fits_heads
 
     def _test_count(self, labels: range) -> int:
         classes = torch.tensor(self.class_order[labels.start : labels.stop])

@@ -7,7 +7,15 @@ from pathlib import Path
 
 import torch
 
-from tdmer.data import DATASETS, DataError, DataOptions, Dataset, check_images, with_validation
+from tdmer.data import (
+    DATASETS,
+    DataError,
+    DataOptions,
+    Dataset,
+    check_images,
+    with_validation,
+    without_known,
+)
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning._auto import choose_for_maps, needed_ratio
 from tdmer.experiment._planning._classes import (
@@ -29,13 +37,15 @@ from tdmer.experiment._planning._compression import (
 )
 from tdmer.experiment._planning._fingerprint import check_unchanged, take_fingerprint
 from tdmer.experiment._planning._machine import best_precision, default_workers, find_device
-from tdmer.experiment._planning._network import (
-    Network,
-    blank_extras,
-    map_shape_of,
-    normalised_for_backbone,
-)
+from tdmer.experiment._planning._network import Network, blank_extras, map_shape_of
 from tdmer.experiment._planning._plan import Plan, Training
+from tdmer.experiment._planning._pretrained import (
+    check_freeze,
+    input_size_for,
+    normalised_for_backbone,
+    warn_of_wrecking,
+    with_own_photo_size,
+)
 from tdmer.experiment._planning._recipe import Recipe
 from tdmer.experiment._planning._tasks import check_task_sizes, label_spans, make_tasks, revisiting
 from tdmer.experiment._planning._warnings import warnings_about
@@ -62,6 +72,7 @@ class Draft:
     lineage: Lineage
     earlier: Inventory | None  # of the run that is being resumed
     inherited_sizes: list[int]  # training images by label, of the run that `--from` names
+    archived: set[tuple[int, int]]  # the label and checksum of each image in that run's archive
 
 
 def make_plan(request: Settings, processes: ProcessGroup | None = None) -> Plan:
@@ -75,17 +86,20 @@ def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint
     # Report these mistakes before the data is opened, which may start a download.
     if request.cuda_graphs and (device.type != "cuda" or processes.size > 1):
         raise SettingsError("cuda_graphs needs one process on one GPU; drop it")
+    if request.archive and processes.size > 1:
+        raise SettingsError("archive needs a single process; drop it, or run without torchrun")
+    check_freeze(request)
     check_codec_settings(request)
     Budget.of(request, image_bytes=1)  # only to check the size's syntax
 
     earlier = resumed.inventory if resumed else None
-    options = _data_options(request, earlier)
+    options = with_own_photo_size(_data_options(request, earlier), request)
     if request.from_run is None:
         dataset = _open_dataset(request, options, processes)
         dataset = normalised_for_backbone(dataset, request, resumed)
         order = find_class_order(request.class_order, dataset.class_names)
         filled = _fill_defaults(fill_codec_defaults(request), dataset, len(order), device)
-        order, sizes = order[: filled.classes], []
+        order, sizes, archived = order[: filled.classes], [], set()
         lineage = Lineage.first(request.dataset, dataset, order)
     else:
         parent, lineage = read_finished(request.from_run)
@@ -97,12 +111,22 @@ def open_request(request: Settings, processes: ProcessGroup, resumed: Checkpoint
             lineage = lineage.handed_on([task.classes for task in parent.finished])
             lineage = with_new_classes(lineage, dataset.class_names, request)
         dataset, sizes = relabel(dataset, lineage), parent.inventory.class_sizes
-        order = list(range(len(lineage.class_names)))
+        order, archived = list(range(len(lineage.class_names))), parent.archived_images()
         new_classes = max(1, len(order) - lineage.inherited_classes)  # `base` counts these
         filled = _fill_defaults(request, dataset, new_classes, device)
         filled = replace(filled, classes=request.classes)
     return Draft(
-        request, filled, processes, device, options, dataset, order, lineage, earlier, sizes
+        request,
+        filled,
+        processes,
+        device,
+        options,
+        dataset,
+        order,
+        lineage,
+        earlier,
+        sizes,
+        archived,
     )
 
 
@@ -150,13 +174,16 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         map_shape=map_shape,
         device=draft.device,
         workers=draft.options.workers,
-        warnings=(*warnings, *changes) if draft.processes.leads else (),
+        warnings=(),
     )
     if budget is not None and is_new:
         raw_bytes = compression.codec._raw_bytes(shape)
         exemplar_bytes = min(compression.code_bytes, raw_bytes) + plan.extra_bytes
         _check_budget(budget, len(order), exemplar_bytes, settings)
-    return plan
+    warnings += changes
+    if settings.pretrained and not settings.freeze:
+        warnings += warn_of_wrecking(settings.learner, plan.stages(learner, tasks[0]))
+    return replace(plan, warnings=tuple(warnings)) if draft.processes.leads else plan
 
 
 def _read_tasks(
@@ -166,6 +193,7 @@ def _read_tasks(
     order, lineage, earlier = draft.order, draft.lineage, draft.earlier
     left_out = earlier.skipped if earlier else ()
     dataset, skipped = check_images(draft.dataset, order, draft.options, left_out)
+    dataset, repeats = without_known(dataset, draft.archived)
     counts, fingerprint = count_images(dataset, order), take_fingerprint(dataset, order)
     if not draft.processes.agree_on([list(dataset.class_names), fingerprint]):
         raise DataError("the machines' copies of the data differ; give each the same files")
@@ -178,16 +206,16 @@ def _read_tasks(
     if not is_done:
         keeps_all_data = LEARNERS[draft.filled.learner].keeps_all_data
         first_needed = 0 if keeps_all_data else spans[tasks_done].start
-    warnings = []
+    warnings = [f"left out {repeats:,} images that the run already has"] if repeats else []
     if earlier and earlier.fingerprint and not is_done:
         learnt = 0 if revisits else first_needed
-        warnings = check_unchanged(earlier.fingerprint, fingerprint, lineage.class_names, learnt)
+        warnings += check_unchanged(earlier.fingerprint, fingerprint, lineage.class_names, learnt)
     inventory = take_inventory(
         dataset, order, skipped, fingerprint, earlier, first_needed, draft.inherited_sizes
     )
     tasks = make_tasks(spans, inventory.class_sizes, budget, math.prod(dataset.image_shape))
     if revisits:
-        tasks[tasks_done] = revisiting(tasks[tasks_done], *counts)
+        tasks[tasks_done] = revisiting(tasks[tasks_done], *counts, draft.request.archive)
         check_revisited(inventory, draft.inherited_sizes, counts[0])
     return dataset, inventory, tasks, warnings
 
@@ -248,6 +276,7 @@ def _fill_defaults(
         settings,
         classes=classes,
         image_size=side,
+        input_size=input_size_for(settings, side),
         memory=settings.memory if has_budget else DEFAULT_IMAGES,
         backbone=backbone,
         stem=settings.stem or (usual_stem if backbone == "resnet18" else None),
@@ -262,10 +291,9 @@ def _check_budget(budget: Budget, classes: int, exemplar_bytes: float, settings:
     class_bytes = budget.class_bytes(classes)
     if class_bytes < exemplar_bytes:
         flag = "--memory-per-class" if budget.per_class else "--memory"
-        remedy = "learn fewer, with --classes" if settings.from_run else f"raise {flag}"
         raise SettingsError(
             f"the memory leaves each of {classes} classes {class_bytes:,} bytes, "
-            f"too few for one {settings.codec} exemplar; {remedy}"
+            f"too few for one {settings.codec} exemplar; raise {flag}"
         )
 
 

@@ -28,7 +28,7 @@ class Recipe:
         rate = self.lr or (OPTIMIZERS[optimizer].usual_rate if optimizer else None)
         if rate is None and self.weight_decay is None:
             return stages
-        factor = rate / (max(map(_highest_rate, stages), default=0) or 1) if rate else 1.0
+        factor = rate / (max(map(highest_rate, stages), default=0) or 1) if rate else 1.0
         return [
             replace(x, schedule=Overridden(x.schedule, factor, self.weight_decay, optimizer))
             for x in stages
@@ -50,6 +50,6 @@ def _with_total_epochs(stages: list[Stage], epochs: int) -> list[Stage]:
     return scaled
 
 
-def _highest_rate(stage: Stage) -> float:
+def highest_rate(stage: Stage) -> float:
     steps = range(stage.schedule.epochs * stage.rate_changes)
     return max((stage.learning_rate(*divmod(x, stage.rate_changes)) for x in steps), default=0)

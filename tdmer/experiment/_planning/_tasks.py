@@ -55,11 +55,15 @@ def make_tasks(
     return tasks
 
 
-def revisiting(task: Task, train_sizes: Sequence[int], test_sizes: Sequence[int]) -> Task:
+def revisiting(
+    task: Task, train_sizes: Sequence[int], test_sizes: Sequence[int], has_archive: bool
+) -> Task:
     """For `--from`: add the new data's images of old classes to the first new task."""
     revisited = {label: size for label, size in enumerate(train_sizes[: task.old_classes]) if size}
     task = replace(task, revisited=revisited)
-    if not task.images or not any(test_sizes):
+    if has_archive and not task.images:
+        raise DataError("the new data has no training image that the run does not already have")
+    if not task.images or not (any(test_sizes) or has_archive):
         kind = "test" if task.images else "training"
         raise DataError(f"the new data has no {kind} images; give each class at least two")
     return task

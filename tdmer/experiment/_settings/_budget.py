@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._settings._request import Settings
@@ -26,6 +27,10 @@ class Budget:
         nbytes = parse_size(next(size for size in sizes if size is not None), image_bytes)
         kept = 1 - Decimal(str(settings.validation or 0))
         return cls(int(nbytes * kept), per_class=settings.memory_per_class is not None)
+
+    def keywords(self) -> dict[str, Any]:
+        """The budget as `ReplayMemory` takes it."""
+        return {"bytes_per_class" if self.per_class else "budget_bytes": self.nbytes}
 
     def class_bytes(self, classes: int) -> int:
         """The bytes of each class, when the memory holds this many classes."""

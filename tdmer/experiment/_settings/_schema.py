@@ -83,7 +83,7 @@ class Schema:
     image_size: int | None = setting(
         None,
         "Data",
-        "Side of an image in pixels (default: the data set's own)",
+        "Side of an image in pixels (default: the data set's own, or that of pretrained weights)",
         Role.PROTOCOL | Role.FIXED,
         within=at_least(1),
         label="{} px",
@@ -156,13 +156,13 @@ class Schema:
         None,
         "Memory",
         "Budget in raw images (2000, the default) or in bytes (6MiB)",
-        _OF_THE_MEMORY | Role.BUDGET,
+        Role.BUDGET | Role.AFTER_FIRST_TASK,
     )
     memory_per_class: int | str | None = setting(
         None,
         "Memory",
         "Budget for each class instead, in raw images (20) or in bytes (60KiB)",
-        _OF_THE_MEMORY | Role.BUDGET,
+        Role.BUDGET | Role.AFTER_FIRST_TASK,
         label="memory {} a class",
     )
     codec: str = setting(
@@ -231,6 +231,12 @@ class Schema:
         usual=False,
         earlier=False,
     )
+    archive: bool = setting(
+        False,
+        "Memory",
+        "Keep the exemplars' file names, and compressed test images for later runs to score on",
+        _OF_THE_MEMORY | Role.ADDED_LATER,
+    )
     left_to_auto: list | None = setting(
         None, None, "The settings that --codec auto chose", Role.NO_EFFECT | Role.AFTER_FIRST_TASK
     )
@@ -263,6 +269,19 @@ class Schema:
         "Training",
         "Start a timm backbone from its published weights",
         Role.FIXED | Role.NOT_INHERITED,
+    )
+    freeze: bool = setting(
+        False,
+        "Training",
+        "Keep the backbone's pretrained weights as they are, and train only the rest",
+        Role.ADDED_LATER,
+    )
+    input_size: int | None = setting(
+        None,
+        None,
+        "Side to which a pretrained backbone enlarges smaller images",
+        Role.FIXED | Role.ADDED_LATER,
+        within=(1, 4096),
     )
     epoch_scale: float = setting(
         1.0,

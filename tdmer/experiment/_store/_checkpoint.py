@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, optim
 
 from tdmer.codecs import RESTORE, Record, check_names
+from tdmer.data import CHECKSUM, labels_of
 from tdmer.experiment._store._inventory import Inventory
 from tdmer.experiment._store._lineage import Lineage
 from tdmer.experiment._store._results import TaskResult
+from tdmer.memory import ReplayMemory
 
 _KIND = "checkpoint"
 _FIELDS = (
@@ -23,6 +25,8 @@ _FIELDS = (
     "optimizer",
     "memory",
 )
+_OPTIONAL_FIELDS = {"lineage", "classifiers", "archive"}
+_PARTS = ("memory", "optimizer", "classifiers", "archive")  # each has fields and tensors
 
 T = TypeVar("T")
 
@@ -49,6 +53,17 @@ class Checkpoint:
     position: Position | None  # None between tasks
     optimizer: Record | None  # None between tasks
     lineage: Lineage | None = None
+    classifiers: Record | None = None  # fitted heads and calibrations, once the run has finished
+    archive: Record | None = None  # a memory of test images
+
+    def archived_images(self) -> set[tuple[int, int]]:
+        """The label and checksum of each exemplar and test image that `--archive` has kept."""
+        found: set[tuple[int, int]] = set()
+        for record in (self.memory, self.archive) if self.archive else ():
+            if record and (memory := ReplayMemory._from_record(record, torch.device("cpu"))):
+                checksums = memory.get_extras(range(len(memory)))[CHECKSUM]
+                found.update(zip(labels_of(memory).tolist(), checksums.tolist(), strict=True))
+        return found
 
     def to_record(self) -> Record:
         fields: dict[str, Any] = {
@@ -63,9 +78,10 @@ class Checkpoint:
             fields["lineage"] = self.lineage.to_json()
         # Copies, because safetensors refuses two names for one tensor.
         tensors = {f"learner.{name}": _host_copy(value) for name, value in self.learner.items()}
-        for part, record in (("memory", self.memory), ("optimizer", self.optimizer)):
-            fields[part] = None if record is None else record.fields
-            if record is not None:
+        fields |= {"memory": None, "optimizer": None}
+        for part in _PARTS:
+            if (record := getattr(self, part)) is not None:
+                fields[part] = record.fields
                 tensors |= {f"{part}.{name}": value for name, value in record.tensors.items()}
         return Record(fields, tensors)
 
@@ -74,11 +90,11 @@ class Checkpoint:
         fields = record.fields
         if fields.get("kind") != _KIND:
             raise ValueError(f"it holds {fields.get('kind')!r}, not a checkpoint. {RESTORE}")
-        check_names(fields, [*_FIELDS, *fields.keys() & {"lineage"}], "fields")
+        check_names(fields, [*_FIELDS, *fields.keys() & _OPTIONAL_FIELDS], "fields")
         tensors = {name: _host_copy(value) for name, value in record.tensors.items()}
-        memory, optimizer = (
-            None if fields[part] is None else Record(fields[part], _under(part, tensors))
-            for part in ("memory", "optimizer")
+        memory, optimizer, classifiers, archive = (
+            None if fields.get(part) is None else Record(fields[part], _under(part, tensors))
+            for part in _PARTS
         )
         return cls(
             config=fields["config"],
@@ -90,6 +106,8 @@ class Checkpoint:
             position=None if fields["position"] is None else Position(**fields["position"]),
             optimizer=optimizer,
             lineage=Lineage.from_json(fields["lineage"]) if "lineage" in fields else None,
+            classifiers=classifiers,
+            archive=archive,
         )
 
 

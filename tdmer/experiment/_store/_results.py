@@ -36,6 +36,7 @@ class TaskResult:
     seconds: float
     accuracy: dict[str, Accuracy]  # by classifier
     multiply_adds: int | None = None  # None if an older release trained the task
+    archived_tests: int = 0  # how many of the test images came from an earlier run's archive
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TaskResult":

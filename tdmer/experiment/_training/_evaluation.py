@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.data import Shard, TaskImages, TaskMaps
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._store import Accuracy
+from tdmer.experiment._training._calibration import Calibrator
 from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._heads import Classifiers, Head, NearestMean
 from tdmer.experiment._training._ridge import RidgeHead
 from tdmer.learners import Learner, Task
 from tdmer.memory import ReplayMemory
@@ -57,19 +58,6 @@ class Tally:
         )
 
 
-class NearestMean:
-    """Scores each class by how close its mean exemplar features are, on the unit sphere."""
-
-    def __init__(self, features: Tensor, labels: Tensor, classes: int) -> None:
-        sums = torch.zeros(classes, features.shape[1], dtype=torch.float64)
-        sums.index_add_(0, labels.cpu(), F.normalize(features).cpu().double())
-        self._prototypes = F.normalize(sums).to(features)
-        self._absent = torch.bincount(labels, minlength=classes).to(features.device) == 0
-
-    def scores(self, features: Tensor) -> Tensor:
-        return (features @ self._prototypes.T).masked_fill(self._absent, -torch.inf)
-
-
 def infer(network: nn.Module, images: Tensor) -> Outputs:
     """A forward pass for herding or scoring: in float32, whatever the precision of training."""
     return forward_in("fp32", network, images)
@@ -104,32 +92,36 @@ def evaluate(
     transform: Augment,
     processes: ProcessGroup,
     nme_raw_only: bool = False,
-) -> dict[str, Accuracy]:
-    """Score each classifier that the learner has. Each test image goes to one process.
+) -> tuple[dict[str, Accuracy], Classifiers]:
+    """Score and calibrate each of the learner's classifiers. Each test image goes to one process.
 
-    Tests that are feature maps must be this process's share already.
+    Tests that are feature maps must be this process's share already. Without `memory`, there is no
+    nearest-mean or ridge classifier.
     """
     learner.eval()
     classes, others = tasks[-1].seen_classes, learner.other_networks()
     heads = fit_heads(learner, memory, transform, classes, nme_raw_only) if memory else {}
-    names = ["softmax", *heads, *others]
-    tallies = {name: Tally(classes, tests[-1].labels.device) for name in names}
+    names, device = ["softmax", *heads, *others], tests[-1].labels.device
+    tallies = {name: Tally(classes, device) for name in names}
+    calibrators = {x: Calibrator(x in heads or learner.scales_outputs, device) for x in names}
     for test in tests:
         is_maps = isinstance(test, TaskMaps)
         scored, shard = network_for(learner, is_maps), Shard() if is_maps else processes.shard
         for images, labels in normalised(test, transform, shard):
             outputs = infer(scored, images)
-            tallies["softmax"].add(outputs.logits, labels)
-            for name, head in heads.items():
-                tallies[name].add(head.scores(outputs.features), labels)
-            for name, network in others.items():
-                tallies[name].add(infer(network, images).logits, labels)
-    return {name: tally.accuracy(tasks, processes) for name, tally in tallies.items()}
+            scores = {"softmax": outputs.logits}
+            scores |= {name: head.scores(outputs.features) for name, head in heads.items()}
+            scores |= {name: infer(network, images).logits for name, network in others.items()}
+            for name in names:
+                tallies[name].add(scores[name], labels)
+                calibrators[name].add(scores[name], labels)
+    accuracy = {name: tally.accuracy(tasks, processes) for name, tally in tallies.items()}
+    return accuracy, Classifiers(heads, {x: calibrators[x].result(processes) for x in names})
 
 
 def fit_heads(
     learner: Learner, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
-) -> dict[str, NearestMean | RidgeHead]:
+) -> dict[str, Head]:
     """Fit the nearest-mean and ridge classifiers to the exemplars' features."""
     assert memory.image_shape is not None
     is_maps, parts = memory.codec._stores_maps, []
@@ -144,7 +136,7 @@ def fit_heads(
         parts.append((labels, kinds, *(infer(network, x).features for x in views)))
     labels, kinds, features, *mirrored = map(torch.cat, zip(*parts, strict=True))
 
-    heads: dict[str, NearestMean | RidgeHead] = {}
+    heads: dict[str, Head] = {}
     used = kinds == KIND_RAW if nme_raw_only else slice(None)
     if len(labels[used]):
         heads["nme"] = NearestMean(features[used], labels[used], classes)

@@ -1,5 +1,6 @@
 """Adds a task's images to the memory, with their features and extras from the network."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -25,6 +26,7 @@ def add_exemplars(
     inputs: TaskImages,
     memory: ReplayMemory,
     processes: ProcessGroup,
+    origins: Mapping[str, Tensor],
 ) -> ReplayMemory:
     """Return the memory with the task's exemplars added.
 
@@ -32,9 +34,9 @@ def add_exemplars(
     All processes compute features. The leader chooses the exemplars, and sends the others a copy.
     """
     transform = plan.dataset.test_transform
-    own_rows = _features_and_extras(plan, learner, inputs, processes.shard)
+    own_rows = features_and_extras(plan, learner, inputs, processes.shard)
     features, *rows = map(processes.gather, own_rows)
-    extras = dict(zip(plan.extras, rows, strict=True))
+    extras = dict(zip(plan.extras, rows, strict=True), **origins)
 
     def choose() -> Record | None:
         nonlocal memory
@@ -62,7 +64,7 @@ def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinde
 
 
 @torch.no_grad()
-def _features_and_extras(
+def features_and_extras(
     plan: Plan, learner: Learner, new: TaskImages, shard: Shard
 ) -> list[Tensor]:
     """The features of the shard's images, and then each of their extras."""

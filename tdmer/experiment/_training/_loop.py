@@ -21,6 +21,7 @@ from tdmer.experiment._training._graphs import GraphedUpdates
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._work import metered
 from tdmer.learners import Stage, Task
+from tdmer.models import train_unfrozen, unfrozen
 from tdmer.ops import Batch
 
 
@@ -43,7 +44,9 @@ class StageTrainer:
         self._device, self._processes = device, processes
         self.epochs = self._stage.schedule.epochs
 
-        self._parameters = list(stage.parameters())
+        self._parameters = unfrozen(stage.parameters(), stage.network)
+        if not self._parameters:
+            raise SettingsError(f"the stage {stage.name!r} has no weights that it may train")
         stage.network.requires_grad_(False)
         for parameter in self._parameters:
             parameter.requires_grad_(True)
@@ -73,7 +76,7 @@ class StageTrainer:
         task, stage, processes = self._task, self._stage, self._processes
         size = self._training.batch_size
         monitor.epoch_started(task, stage, epoch, self.epochs)
-        stage.network.train()
+        train_unfrozen(stage.network)
 
         place = (self._training.seed, task.index, stage.name, epoch)
         generator = torch.Generator().manual_seed(derive_seed(*place, "batches"))
@@ -107,7 +110,7 @@ class StageTrainer:
         """The multiply-adds for each image, from a step that is then undone."""
         size = math.ceil(min(self._training.batch_size, length) / self._processes.size)
         state, trained = deepcopy(learner.state_dict()), [x.data.clone() for x in self._parameters]
-        self._stage.network.train()
+        train_unfrozen(self._stage.network)
         optimizer, mix = self._stage.schedule.optimizer(self._parameters), self._stage.mix
         batches = list(pool.epoch(size, size, torch.Generator().manual_seed(0)))
         with seeded(0, self._device), metered() as meter:

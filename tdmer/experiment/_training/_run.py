@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tdmer.codecs import Record
-from tdmer.data import Pool, Shard, TaskImages, TaskMaps, Workers
+from tdmer.data import Pool, Shard, TaskImages, TaskMaps, Workers, labels_of, origins
 from tdmer.experiment._planning import Plan, grow, load_weights
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import derive_seed, seeded
@@ -22,17 +22,19 @@ from tdmer.experiment._store import (
     pack_optimizer,
     restore_optimizer,
 )
+from tdmer.experiment._training._archive import add_tests, archived_tests, new_archive, verdicts
 from tdmer.experiment._training._evaluation import evaluate, normalised
 from tdmer.experiment._training._exemplars import add_exemplars
 from tdmer.experiment._training._first_tasks import FirstTasks, first_task_key
 from tdmer.experiment._training._forward import frozen_parts_in
+from tdmer.experiment._training._heads import Classifiers
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels
 from tdmer.experiment._training._summary import collect_results
 from tdmer.experiment._training._work import Effort, metered
-from tdmer.learners import Stage, Task
+from tdmer.learners import Learner, Stage, Task
 from tdmer.memory import ReplayMemory
 
 _COMPARED_MAPS = 128
@@ -55,10 +57,13 @@ class Run:
         self.processes = processes or ProcessGroup()
         self.learner = plan.new_learner()
         self.memory = plan.new_memory()
+        self.archive = new_archive(plan) if plan.request.archive else None
         self.finished: list[TaskResult] = []
         self._save, self._first_tasks = save, first_tasks
         self._workers = Workers(plan.workers, pins=plan.device.type == "cuda")
         self._tests: list[TaskImages] = []
+        self._archived_tests: list[TaskImages] = []
+        self._classifiers: Classifiers | None = None  # once the last task has been scored
         self._resume_at: tuple[Position, Record] | None = None  # with the optimiser's state
         self._effort = Effort()  # of the current task
         self._task_started = self._saved_at = time.monotonic()
@@ -74,6 +79,10 @@ class Run:
         if checkpoint.memory is not None:
             self.memory = None  # frees its bytes first
             self.memory = ReplayMemory._from_record(checkpoint.memory, self.plan.device)
+            if self.plan.budget is not None:  # `--from` may bring another
+                self.memory.resize(**self.plan.budget.keywords())
+        if checkpoint.archive is not None:
+            self.archive = ReplayMemory._from_record(checkpoint.archive, torch.device("cpu"))
         self.monitor.run_resumed(len(self.finished), checkpoint.position)
 
     def complete(self) -> Results:
@@ -99,7 +108,9 @@ class Run:
         task = self._current_task()  # now with its new exemplars
         if self.memory and (stages := self._remaining_stages(task, "memory")):
             self._train(task, stages, make_pool(self.plan, task, None, self.memory))
+        self._finish_task(task)
 
+    def _finish_task(self, task: Task) -> None:
         result = self._score(task)
         # Only the latest task keeps its confusion matrix.
         self.finished[-1:] = [earlier.without_confusion() for earlier in self.finished[-1:]]
@@ -132,17 +143,25 @@ class Run:
             if stages := self._remaining_stages(task, "held-out"):
                 self._train(task, stages, make_pool(plan, task, held_out, None))
             self._call_hook(learner.calibrate, task, self._as_inputs(task, held_out))
-        if plan.on_maps(task):
+        if plan.on_maps(task) and type(learner).compare is not Learner.compare:
             self._compare(task, pools, inputs)
         self._call_hook(learner.finish, task, inputs)
         if (memory := self.memory) is not None:
             if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
                 new = inputs = self._maps(images, Shard())
+            classes = plan.class_order[labels.start : labels.stop]
+            sources = origins(plan.dataset.train, classes) if plan.request.archive else {}
             with self._counting():
                 self.memory = add_exemplars(
-                    plan, task, learner, new, inputs, memory, self.processes
+                    plan, task, learner, new, inputs, memory, self.processes, sources
                 )
+            self._fit_to_extras(task, self.memory)
             self.monitor.passes_finished(plan.forward_passes(task)[0] // _PASSES_A_STEP)
+
+    def _fit_to_extras(self, task: Task, memory: ReplayMemory) -> None:
+        if self.plan.fits_to_extras:
+            extras, labels = memory.get_extras(range(len(memory))), labels_of(memory)
+            self._on_leader(self.learner.fit_to_extras, task, extras, labels.to(memory.device))
 
     def _as_inputs(self, task: Task, new: TaskImages, is_counted: bool = True) -> TaskImages:
         """What the learner's hooks get: the images, or their maps once its front is frozen."""
@@ -242,18 +261,50 @@ class Run:
             return self.plan.epoch_length(task, stage)
         return len(pool)
 
-    def _score(self, task: Task) -> TaskResult:
-        plan, memory = self.plan, self.memory
-        seen, all_labels = plan.tasks[: task.index + 1], range(len(plan.class_order))
-        for untested in seen[len(self._tests) :]:
+    def _open_tests(self, task: Task) -> list[TaskImages]:
+        """The test images of all classes so far, or their maps. Each is opened only once."""
+        plan = self.plan
+
+        def as_scored(test: TaskImages, is_counted: bool) -> TaskImages:
+            if (
+                plan.map_shape is None
+                or self.learner.other_networks()
+                or isinstance(test, TaskMaps)
+            ):
+                return test
+            return self._maps(test, self.processes.shard, is_counted)
+
+        if self.archive and not self._archived_tests:
+            self._archived_tests = [as_scored(archived_tests(plan, self.archive), False)]
+        for untested in plan.tasks[len(self._tests) : task.index + 1]:
+            all_labels = range(len(plan.class_order))
             test = open_labels(plan, plan.dataset.test, untested.labels, all_labels, self._workers)
-            if plan.map_shape is not None and not self.learner.other_networks():
-                test = self._maps(test, self.processes.shard, untested.index == task.index)
-            self._tests.append(test)
-        transform, raw_only = plan.dataset.test_transform, plan.request.nme_raw_only
+            self._tests.append(as_scored(test, untested.index == task.index))
+        return [*self._archived_tests, *self._tests]
+
+    def _update_archive(self, archive: ReplayMemory, scale: float) -> None:
+        judge = partial(verdicts, self.plan, self.learner, scale)
+        for tests in self._archived_tests:
+            archive.set_extras(range(len(archive)), judge(tests))
+        extras = [judge(tests) if len(tests) else None for tests in self._tests]
+        add_tests(self.plan, archive, extras, self._workers)
+
+    def _score(self, task: Task) -> TaskResult:
+        plan, memory, tests = self.plan, self.memory, self._open_tests(task)
         with self._counting():
-            tests, processes = self._tests, self.processes
-            accuracy = evaluate(self.learner, memory, tests, seen, transform, processes, raw_only)
+            accuracy, classifiers = evaluate(
+                self.learner,
+                memory if plan.fits_heads else None,
+                tests,
+                plan.tasks[: task.index + 1],
+                plan.dataset.test_transform,
+                self.processes,
+                plan.request.nme_raw_only,
+            )
+        if task.index == len(plan.tasks) - 1:
+            self._classifiers = classifiers
+            if self.archive is not None:
+                self._update_archive(self.archive, classifiers.calibrations["softmax"].scale)
         self.monitor.passes_finished(plan.forward_passes(task)[1] // _PASSES_A_STEP)
         return TaskResult(
             classes=task.seen_classes,
@@ -265,6 +316,7 @@ class Run:
             parameters=self.learner.parameter_count(),
             seconds=self._task_seconds(),
             accuracy=accuracy,
+            archived_tests=sum(map(len, self._archived_tests)),
             **asdict(self._effort),
         )
 
@@ -291,6 +343,8 @@ class Run:
                 position=position,
                 optimizer=None if optimizer is None else pack_optimizer(optimizer),
                 lineage=self.plan.lineage,
+                classifiers=self._classifiers and self._classifiers.to_record(),
+                archive=None if self.archive is None else self.archive._to_record(),
             )
 
         self.processes.from_leader(lambda: save(snapshot()))

@@ -19,6 +19,7 @@ from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import through_front
 from tdmer.experiment._training._pools import make_pool
 from tdmer.learners import Learner, Stage, Task
+from tdmer.models import train_unfrozen
 from tdmer.ops import Batch, ImageShape
 
 _FEWEST_IMAGES = 2
@@ -68,7 +69,7 @@ def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float, floa
             if plan.on_maps(task) and not plan.stores_maps:
                 stage = through_front(stage, learner, training.precision)
             trainer = StageTrainer(task, stage, training, plan.device, ProcessGroup())
-            stage.network.train()
+            train_unfrozen(stage.network)
             step = partial(trainer.step, total=training.batch_size)
             seconds += _images(plan, task, stage) * _seconds_an_image(plan, task, step)
     halves = learner.eval().halves()

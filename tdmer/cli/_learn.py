@@ -1,0 +1,80 @@
+"""`tdmer learn`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tdmer import _api
+from tdmer.cli._run import with_setting_flags
+from tdmer.experiment import SettingsError
+
+
+def _change(metavar: str, description: str) -> Any:
+    return typer.Option(
+        metavar=metavar, help=f"{description}; may be repeated.", rich_help_panel="With --from"
+    )
+
+
+def learn(
+    data: Annotated[
+        Path | None,
+        typer.Argument(help="Folder with a folder of photos for each class.", show_default=False),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Folder for the new run (default: named after the data).")
+    ] = None,
+    from_run: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Run to add to or change, without its photos."),
+    ] = None,
+    backbone: Annotated[
+        str | None, typer.Option(metavar="timm/NAME", help="Another pretrained model of timm.")
+    ] = None,
+    tune: Annotated[
+        bool | None,
+        typer.Option(help="Train the backbone's last stage too, which takes longer."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Start again, replacing the folder's run.")
+    ] = False,
+    forget: Annotated[list[str] | None, _change("CLASS", "Drop a class")] = None,
+    rename: Annotated[list[str] | None, _change("OLD=NEW", "Give a class another name")] = None,
+    merge: Annotated[
+        list[str] | None, _change("CLASS=INTO", "Make a class part of another")
+    ] = None,
+    remove: Annotated[list[str] | None, _change("FILE", "Drop the image from this file")] = None,
+    **flags: Any,
+) -> None:
+    """Learn a folder of photos with a pretrained network, or change what a run has learnt.
+
+    The run keeps compressed copies of the photos, so the originals are never needed again.
+    """
+    _api.learn(
+        data,
+        out=out,
+        from_run=from_run,
+        backbone=backbone,
+        tune=tune,
+        forget=forget or (),
+        rename=_pairs("--rename", rename or ()),
+        merge=_pairs("--merge", merge or ()),
+        remove=remove or (),
+        overwrite=overwrite,
+        **flags,
+    )
+
+
+with_setting_flags(learn, _api.LEARN_SETTINGS)
+
+
+def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        if text.count("=") != 1:
+            raise SettingsError(f"{flag} takes two names with one = between them, not {text!r}")
+        old, new = (name.strip() for name in text.split("="))
+        if pairs.setdefault(old, new) != new:
+            raise SettingsError(f"the class {old!r} has two changes; give one")
+    return pairs

@@ -1,0 +1,100 @@
+"""Learners that fit a head in closed form to a frozen backbone, which sees each image once."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tdmer.learners._acil import ACIL
+from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
+from tdmer.models import ClassMeans, Halves, KernelRidge, Outputs, ProjectedRidge, cut_before_head
+from tdmer.ops import Batch
+
+
+class OnFrozenFeatures(Learner):
+    """A backbone that is not pretrained is first trained on the first task, as ACIL's is."""
+
+    uses_memory = False
+    scales_outputs = True
+    first_schedule = ACIL.first_schedule
+    _replays_maps = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.head = self.build_head(self.model.backbone.feature_size)
+
+    @abstractmethod
+    def build_head(self, feature_size: int) -> Any:
+        """A module with `grow(count)` and `fit(features, labels)`."""
+
+    def forward(self, images: Tensor) -> Outputs:
+        features = self.model.backbone(images)
+        return Outputs(features, self.head(features))
+
+    def halves(self) -> Halves:
+        return cut_before_head(self.model.backbone, self.head)
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.backbone.parameters())
+
+    def statistics_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.head.buffers())
+
+    def grow(self, task: Task) -> None:
+        if task.index == 0:
+            super().grow(task)  # this linear head serves only to train the backbone
+        self.head.grow(task.new_classes)
+
+    def stages(self, task: Task) -> list[Stage]:
+        return [] if task.on_maps else super().stages(task)
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        raise NotImplementedError("tasks after the first are solved in closed form")
+
+    def finish(self, task: Task, images: TaskImages) -> None:
+        features_of = torch.nn.Flatten() if task.on_maps else self.model.backbone
+        parts = [(features_of(inputs), labels) for inputs, labels in images()]
+        self.head.fit(*map(torch.cat, zip(*parts, strict=True)))
+
+
+class SimpleCIL(OnFrozenFeatures):
+    """The nearest class mean, by cosine (Zhou et al., 2023)."""
+
+    def build_head(self, feature_size: int) -> ClassMeans:
+        return ClassMeans(feature_size)
+
+
+class RanPAC(OnFrozenFeatures):
+    """Ridge regression on random features (McDonnell et al., 2023), without the adapters."""
+
+    def __init__(
+        self, setup: Setup, *, expansion: int | None = None, ridge: float | None = None
+    ) -> None:
+        if ridge is not None and not 0 < ridge < math.inf:
+            raise ValueError(f"ridge must be positive and finite, not {ridge}")
+        self._width, self._ridge = expansion or 10_000, ridge
+        super().__init__(setup)
+
+    def build_head(self, feature_size: int) -> ProjectedRidge:
+        return ProjectedRidge(feature_size, self._width, self._ridge)
+
+
+class Probe(OnFrozenFeatures):
+    """Stores each exemplar's features with it, and fits a kernel ridge head to those alone."""
+
+    uses_memory = True
+
+    def build_head(self, feature_size: int) -> KernelRidge:
+        return KernelRidge(feature_size)
+
+    def exemplar_extras(self, outputs: Outputs) -> dict[str, Tensor]:
+        return {"features": outputs.features.half()}
+
+    def finish(self, task: Task, images: TaskImages) -> None:
+        """The head waits for the exemplars."""
+
+    def fit_to_extras(self, task: Task, extras: Mapping[str, Tensor], labels: Tensor) -> None:
+        self.head.fit(extras["features"], labels)

@@ -1,0 +1,198 @@
+"""Heads that are solved in closed form from a frozen backbone's features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_ROWS_AT_ONCE = 2048
+_HELD_OUT = 5  # one image in this many judges the candidates for a ridge
+
+
+class ClassMeans(nn.Module):
+    """The cosine between the features and each class's mean."""
+
+    sums: Tensor
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(0, in_features, dtype=torch.float64))
+
+    def grow(self, count: int) -> None:
+        self.sums = F.pad(self.sums, (0, 0, 0, count))
+
+    def fit(self, features: Tensor, labels: Tensor) -> None:
+        """Take in further images."""
+        self.sums.index_add_(0, labels, features.double())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(features) @ F.normalize(self.sums).T.float()
+
+
+class ProjectedRidge(nn.Module):
+    """Ridge regression on random ReLU features, from sums over all images so far."""
+
+    projection: Tensor
+    gram: Tensor
+    moments: Tensor
+    weight: Tensor
+    ridge: Tensor  # the λ of the last fit
+
+    CANDIDATES = tuple(10.0**power for power in range(-8, 9))
+
+    def __init__(self, in_features: int, width: int, ridge: float | None) -> None:
+        super().__init__()
+        self._fixed_ridge = ridge
+        self.register_buffer("projection", torch.randn(in_features, width))
+        self.register_buffer("gram", torch.zeros(width, width, dtype=torch.float64))
+        self.register_buffer("moments", torch.zeros(width, 0, dtype=torch.float64))
+        self.register_buffer("weight", torch.zeros(width, 0))
+        self.register_buffer("ridge", torch.zeros((), dtype=torch.float64))
+
+    def grow(self, count: int) -> None:
+        self.moments, self.weight = (F.pad(x, (0, count)) for x in (self.moments, self.weight))
+
+    def fit(self, features: Tensor, labels: Tensor) -> None:
+        """Take in further images, and choose λ on these alone."""
+        targets = F.one_hot(labels, self.weight.shape[1]).double()
+        self._accumulate(self.gram, self.moments, features, targets)
+        self.ridge.fill_(self._fixed_ridge or self._best_ridge(features, targets))
+        system = self.gram.clone()
+        system.diagonal().add_(self.ridge)
+        # Rounding can outweigh the smallest λ, and Cholesky's method would then fail.
+        self.weight.copy_(torch.linalg.solve(system, self.moments))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._expand(features) @ self.weight
+
+    def _expand(self, features: Tensor) -> Tensor:
+        return (features @ self.projection).relu()
+
+    def _accumulate(self, gram: Tensor, moments: Tensor, features: Tensor, targets: Tensor) -> None:
+        for rows, wanted in zip(
+            *(x.split(_ROWS_AT_ONCE) for x in (features, targets)), strict=True
+        ):
+            inputs = self._expand(rows).double()
+            gram.addmm_(inputs.T, inputs)
+            moments.addmm_(inputs.T, wanted)
+
+    def _best_ridge(self, features: Tensor, targets: Tensor) -> float:
+        """One decomposition, of the smaller Gram matrix, serves all candidates."""
+        order = torch.randperm(len(features)).to(features.device)
+        held, fitted = order.tensor_split([max(1, len(order) // _HELD_OUT)])
+        if len(fitted) == 0:
+            return float(self.ridge) or 1.0
+        if len(fitted) < len(self.gram):
+            inputs = self._expand(features[fitted]).double()
+            values, vectors = torch.linalg.eigh(inputs @ inputs.T)
+            basis, right = inputs.T @ vectors, vectors.T @ targets[fitted]
+        else:
+            gram, moments = torch.zeros_like(self.gram), torch.zeros_like(self.moments)
+            self._accumulate(gram, moments, features[fitted], targets[fitted])
+            values, basis = torch.linalg.eigh(gram)
+            right = basis.T @ moments
+        parts = features[held].split(_ROWS_AT_ONCE)
+        left = torch.cat([self._expand(rows).double() @ basis for rows in parts])
+
+        def error(ridge: float) -> float:
+            return float((left / (values.clamp_min(0) + ridge) @ right - targets[held]).norm())
+
+        return min(self.CANDIDATES, key=error)
+
+
+class KernelRidge(nn.Module):
+    """Ridge regression with a Gaussian kernel, in which every class weighs the same.
+
+    Features are first whitened against their spread within the classes, and scaled to unit length.
+    Some training images, taken evenly from the classes, are the kernel's centres (Nyström's method).
+    Far from all centres the outputs fall towards zero, which marks an unfamiliar image.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+    centres: Tensor  # unused rows have zero weights
+    weight: Tensor
+    ridge: Tensor  # the λ of the last fit
+
+    CANDIDATES = (0.01, 0.1, 1.0, 10.0)
+    SHARPNESS = 1.5
+    CENTRES_A_CLASS, MOST_CENTRES = 512, 4096
+    _JITTER = 1e-4  # duplicate photos would make the system singular
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(in_features))
+        self.register_buffer("whitening", torch.eye(in_features))
+        self.register_buffer("centres", torch.zeros(0, in_features))
+        self.register_buffer("weight", torch.zeros(0, 0))
+        self.register_buffer("ridge", torch.zeros(()))
+
+    def grow(self, count: int) -> None:
+        rows, classes = self.weight.shape
+        added = min(self.MOST_CENTRES, self.CENTRES_A_CLASS * (classes + count)) - rows
+        self.centres = F.pad(self.centres, (0, 0, 0, added))
+        self.weight = F.pad(self.weight, (0, count, 0, added))
+
+    def fit(self, features: Tensor, labels: Tensor) -> None:
+        """Start afresh from these images, so that nothing of any others remains."""
+        features, classes = features.float(), self.weight.shape[1]
+        sizes = torch.bincount(labels, minlength=classes)
+        shares = len(labels) / (sizes.count_nonzero() * sizes[labels].double())
+        self._fit_whitening(features, labels, sizes, shares.float())
+        points, ranks = self._embed(features).double(), _ranks_within_classes(labels, sizes)
+        centres = points[ranks.argsort(stable=True)[: len(self.centres)]]
+        penalty = self._kernel(centres, centres)
+        penalty.diagonal().add_(self._JITTER)
+        gram, moments = torch.zeros_like(penalty), penalty.new_zeros(len(centres), classes)
+
+        def accumulate(rows: Tensor) -> None:
+            for part in rows.nonzero()[:, 0].split(_ROWS_AT_ONCE):
+                root = shares[part, None].sqrt()
+                inputs = self._kernel(points[part], centres) * root
+                gram.addmm_(inputs.T, inputs)
+                moments.addmm_(inputs.T, F.one_hot(labels[part], classes) * root)
+
+        def solve(ridge: float) -> Tensor:
+            factor = torch.linalg.cholesky(gram.add(penalty, alpha=ridge))
+            return torch.cholesky_solve(moments, factor)
+
+        is_held = ranks % _HELD_OUT == _HELD_OUT - 1
+        accumulate(~is_held)
+        held = is_held.nonzero()[:, 0]
+        held = held[ranks[held].argsort(stable=True)[: self.MOST_CENTRES]]
+        inputs = self._kernel(points[held], centres)
+        targets = F.one_hot(labels[held], classes) if len(held) else 0
+
+        def error(ridge: float) -> float:
+            return float(shares[held] @ (inputs @ solve(ridge) - targets).square().sum(1))
+
+        ridge = min(self.CANDIDATES, key=error)
+        accumulate(is_held)
+        self.ridge.fill_(ridge)
+        self.centres.zero_()[: len(centres)] = centres
+        self.weight.zero_()[: len(centres)] = solve(ridge)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._kernel(self._embed(features), self.centres) @ self.weight
+
+    def _embed(self, features: Tensor) -> Tensor:
+        return F.normalize((features - self.mean) @ self.whitening)
+
+    def _kernel(self, points: Tensor, centres: Tensor) -> Tensor:
+        return (self.SHARPNESS * (points @ centres.T - 1)).exp()
+
+    def _fit_whitening(
+        self, features: Tensor, labels: Tensor, sizes: Tensor, shares: Tensor
+    ) -> None:
+        """The covariance is shrunk halfway to a sphere, so that a few images are enough."""
+        means = features.new_zeros(len(sizes), len(self.mean)).index_add_(0, labels, features)
+        means /= sizes.clamp_min(1)[:, None]
+        spread = features - means[labels]
+        values, vectors = torch.linalg.eigh(((spread.T * shares) @ spread).double())
+        self.mean.copy_(means[sizes > 0].mean(0))
+        relative = values.clamp_min(0) / values.mean().clamp_min(1e-12)
+        self.whitening.copy_(vectors / (1 + relative).sqrt())
+
+
+def _ranks_within_classes(labels: Tensor, sizes: Tensor) -> Tensor:
+    """How many earlier images have the same label."""
+    return labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[labels]
