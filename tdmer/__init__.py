@@ -44,13 +44,14 @@ _HOMES = {
     "DivergenceError": "tdmer.experiment",
     "Model": "tdmer._api",
     "SettingsError": "tdmer.experiment",
+    "learn": "tdmer._api",
     "load_model": "tdmer._api",
     "register_learner": "tdmer.learners",
     "run": "tdmer._api",
 }
 
 if _typing.TYPE_CHECKING:
-    from tdmer._api import Model, load_model, run
+    from tdmer._api import Model, learn, load_model, run
     from tdmer.data import DataError
     from tdmer.experiment import DivergenceError, SettingsError
     from tdmer.learners import register_learner
@@ -96,6 +97,7 @@ __all__ = [
     "WebP",
     "compress",
     "cp_als",
+    "learn",
     "load",
     "load_model",
     "parafac",

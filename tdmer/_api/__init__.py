@@ -1,4 +1,4 @@
-"""`tdmer.run` and `tdmer.load_model`, and what a run prints."""
+"""`tdmer.run`, `tdmer.learn` and `tdmer.load_model`, and what a run prints."""
 
 from tdmer._api._display import (
     describe_remainder,
@@ -7,6 +7,7 @@ from tdmer._api._display import (
     print_summary,
     show_progress,
 )
+from tdmer._api._learn import LEARN_SETTINGS, learn
 from tdmer._api._perform import perform
 from tdmer._api._run import run
 from tdmer.experiment import Model, load_model

@@ -72,6 +72,9 @@ def _print_heading(console: Console, plan: Plan) -> None:
 
 def _describe_data(plan: Plan) -> Iterator[str]:
     settings, dataset, found = plan.request, plan.dataset, plan.dataset.found
+    if not len(dataset.train.classes):
+        yield f"Data: {found.layout}"
+        return
     yield f"Data: {settings.data or settings.dataset}, with {found.layout}"
     classes = sorted(plan.class_order)
     names = some([dataset.class_names[number] for number in classes], most=_SHOWN_CLASSES)

@@ -46,7 +46,6 @@ _STORAGE = {
     "adaptive_share": 0,
     "archive": True,
 }
-_LARGEST_SIDE = 256  # of the stored images, unless the user asks for more
 _LOWEST_RATIO = 5  # that SparseTucker reaches on a class of very detailed photos
 _FEATURE_BYTES = 4096
 _MOST_A_CLASS, _MOST_BYTES = 2000, 2 << 30
@@ -174,7 +173,7 @@ def _other_network(
         return {}
     if backbone is None and tune and config["backbone"] == BACKBONE:
         backbone = TUNED_BACKBONE
-    return {"learner": learner, "backbone": backbone or config["backbone"]}
+    return {"learner": learner, "backbone": backbone or config["backbone"], "options": None}
 
 
 def _sized(flags: dict[str, Any]) -> Settings:

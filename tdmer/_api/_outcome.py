@@ -24,8 +24,8 @@ def print_outcome(console: Console, results: Results, folder: Path, may_retain: 
     lines.append(f"Memory: {task['raw'] + task['coded']:,} photos in {decimal(task['bytes'])}.")
     if may_retain:
         lines.append(
-            "The tuned backbone was trained on the earlier images and labels, and may retain traces "
-            "of them. To start it again from its published weights, go on with --backbone "
+            "The tuned backbone was trained on the earlier images and labels, and may retain "
+            "traces of them. To start it again from its published weights, go on with --backbone "
             f"{results['config']['backbone']}."
         )
     for line in (*lines, f"The run is in {folder}"):

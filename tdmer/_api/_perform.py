@@ -7,13 +7,13 @@ from rich.console import Console
 
 from tdmer._api._display import make_console, print_forecast, print_summary, show_progress
 from tdmer.experiment import (
-    CHECKPOINT_FILE,
     RESULTS_FILE,
     Forecast,
     Monitor,
     Plan,
     ProcessGroup,
     Results,
+    RunFolder,
     Settings,
     SettingsError,
     estimate_seconds,
@@ -29,7 +29,7 @@ from tdmer.tools import printable
 
 
 def perform(settings: Settings, *, overwrite: bool, dry_run: bool, quiet: bool = False) -> Results:
-    _check_folder(settings.folder())
+    check_folder(settings.folder())
     device = find_device(settings.device)
     with join_processes(device) as processes:
         console = make_console(quiet=quiet or not processes.leads)
@@ -39,7 +39,7 @@ def perform(settings: Settings, *, overwrite: bool, dry_run: bool, quiet: bool =
         return _train(console, settings, processes, overwrite)
 
 
-def _check_folder(folder: Path) -> None:
+def check_folder(folder: Path) -> None:
     """What can be known without writing, and so before the data is read."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
@@ -75,8 +75,7 @@ def _dry_run(console: Console, settings: Settings, processes: ProcessGroup) -> F
     plan, folder = make_plan(settings, processes), settings.folder()
     expected = forecast(plan) | {"seconds": estimate_seconds(plan, processes.size)}
     print_forecast(console, plan, expected)
-    is_taken = any((folder / name).exists() for name in (RESULTS_FILE, CHECKPOINT_FILE))
-    note = ", which already holds a run" if is_taken else ""
+    note = ", which already holds a run" if RunFolder(folder).holds_run else ""
     console.print(
         printable(f"Nothing was written. The results would go to {folder}{note}"), soft_wrap=True
     )

@@ -65,7 +65,7 @@ def run(
     for name in settings:
         require_known("keyword", "from_run" if name == "from" else name, _KEYWORDS)
     flags = {
-        "from_run" if name == "from" else name: _plain(value)
+        "from_run" if name == "from" else name: as_plain_value(value)
         for name, value in settings.items()
         if value is not None
     }
@@ -81,7 +81,7 @@ def run(
     return json.loads(json.dumps(results))  # the same whether it was trained now or before
 
 
-def _plain(value: Any) -> Any:
+def as_plain_value(value: Any) -> Any:
     """As a TOML file would give it."""
     if isinstance(value, np.floating):
         return float(str(value))  # float32's 0.1 stays 0.1
@@ -92,8 +92,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, torch.device):
         return str(value)
     if isinstance(value, Mapping):
-        return {key: _plain(x) for key, x in value.items()}
-    return [_plain(x) for x in value] if isinstance(value, list | tuple | range) else value
+        return {key: as_plain_value(x) for key, x in value.items()}
+    return [as_plain_value(x) for x in value] if isinstance(value, list | tuple | range) else value
 
 
 def _name_of(owner: type, kind: str, registry: Mapping[str, type]) -> str:
@@ -113,7 +113,7 @@ def _with_codec_spelt_out(flags: dict[str, Any]) -> dict[str, Any]:
         raise SettingsError(f"options must be a dictionary, not {options!r}")
     flags = flags | {"codec": _name_of(type(codec), "codec", CODECS), "options": options}
     for parameter in fields(codec):
-        name, value = parameter.name, _plain(getattr(codec, parameter.name))
+        name, value = parameter.name, as_plain_value(getattr(codec, parameter.name))
         place = flags if name in CODEC_OPTIONS else options
         if place.get(name, value) != value:
             raise SettingsError(f"{name} is {place[name]!r}, but {value!r} in {codec}; give one")

@@ -79,7 +79,7 @@ class Galleries:
             decoded = codes.decode()[0]
             error = (decoded.float() - image).norm() / image.float().norm().clamp_min(1)
             detail = f"{codes.nbytes:,} of {image.numel():,} bytes, error {error:.3f}"
-            samples.append(Sample(class_name, _png(image), _png(decoded), detail))
+            samples.append(Sample(class_name, to_png(image), to_png(decoded), detail))
         caption = "The first training image of some classes, and on its right its reconstruction."
         if limit := run.config.get("max_error"):
             caption += f" The memory takes only images whose error is at most τ = {limit}."
@@ -137,12 +137,12 @@ def _exemplars(run: FinishedRun) -> list[Sample]:
     for label, (raw, coded) in memory.counts().items():
         if coded and len(samples) < _SHOWN:
             image = memory.batch(torch.tensor([start + raw]))[0][0]
-            samples.append(Sample(names.get(label, str(label)), None, _png(image), "decoded"))
+            samples.append(Sample(names.get(label, str(label)), None, to_png(image), "decoded"))
         start += raw + coded
     return samples
 
 
-def _png(image: Tensor) -> bytes:
+def to_png(image: Tensor) -> bytes:
     content = io.BytesIO()
     Image.fromarray(image.permute(1, 2, 0).squeeze(2).contiguous().numpy()).save(content, "PNG")
     return content.getvalue()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tdmer._report._drawing import Plot
-from tdmer._report._gallery import Gallery
+from tdmer._report._gallery import Gallery, Sample
 from tdmer._report._groups import Group, Study
 from tdmer._report._notes import make_notes
 from tdmer._report._tables import NOTHING, Table, make_tables
@@ -69,6 +69,7 @@ class Details:
 
     plots: list[Plot]
     mistakes: list[tuple[str, str, float]]
+    worst: list[Sample]
     gallery: Gallery
 
 
@@ -113,11 +114,19 @@ def _pictures(details: Details) -> Iterator[str]:
     if details.mistakes:
         mistakes = (f"{true} as {given} ({share:.0f}%)" for true, given, share in details.mistakes)
         yield _note(f"Commonest mistakes: {', '.join(mistakes)}.")
+    if details.worst:
+        yield _tag("h3", "Worst mistakes")
+        yield _note("The archived test images on which the network was most sure, and wrong.")
+        yield from _samples(details.worst)
     if details.gallery.samples:
         yield _tag("h3", "Reconstructions")
     yield _note(details.gallery.caption)
+    yield from _samples(details.gallery.samples)
+
+
+def _samples(samples: Sequence[Sample]) -> Iterator[str]:
     yield '<div class="samples">'
-    for sample in details.gallery.samples:
+    for sample in samples:
         images = {"original": sample.original, "decoded": sample.decoded}
         row = "".join(_image(png, f"{sample.class_name}, {x}") for x, png in images.items() if png)
         caption = f"{_tag('b', sample.class_name)}<br>{for_html(sample.detail)}"

@@ -8,6 +8,7 @@ from tdmer._report._formats import to_csv, to_latex, to_markdown
 from tdmer._report._gallery import Galleries
 from tdmer._report._groups import Study
 from tdmer._report._matrices import commonest_mistakes, plot_matrices
+from tdmer._report._mistakes import worst_mistakes
 from tdmer._report._output import ReportFolder
 from tdmer._report._page import Details, to_html
 from tdmer._report._runs import at_home
@@ -39,6 +40,7 @@ def write_report(study: Study, classifier: str, out: Path, overwrite: bool) -> N
             group: Details(
                 plot_matrices(group, study.groups.index(group) + 1, classifier),
                 commonest_mistakes(group, classifier),
+                worst_mistakes(group),
                 galleries.of(group),
             )
             for group in groups[:MOST_DETAILED]

@@ -12,8 +12,10 @@ from tdmer import __version__
 from tdmer.cli._compress import compress
 from tdmer.cli._demo import demo
 from tdmer.cli._doctor import doctor
+from tdmer.cli._export import export
 from tdmer.cli._failures import USER_ERROR, explain, one_line
 from tdmer.cli._inspect import inspect
+from tdmer.cli._learn import learn
 from tdmer.cli._predict import predict
 from tdmer.cli._report import report
 from tdmer.cli._run import run
@@ -27,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, doctor, run, sweep, report, predict, compress, inspect):
+for command in (demo, doctor, learn, run, sweep, report, predict, export, compress, inspect):
     app.command()(command)
 
 

@@ -23,6 +23,7 @@ _HOST_MEMORY = re.compile(
 
 _LESS_MEMORY = {  # by command
     "run": "lower --batch-size, --image-size or --memory, or add --stream",
+    "learn": "lower --image-size or --memory-per-class, or choose a smaller --backbone",
     "compress": "lower --image-size",
 }
 

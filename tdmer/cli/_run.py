@@ -1,7 +1,7 @@
 """`tdmer run`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,11 +36,14 @@ def _flag(setting: Field[Any]) -> inspect.Parameter:
     )
 
 
-def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer one option per setting in place of the command's `**flags`."""
+def with_setting_flags(
+    command: Callable[..., None], names: Collection[str] = DECLARATIONS
+) -> Callable[..., None]:
+    """Show typer one option for each named setting in place of the command's `**flags`."""
     signature = inspect.signature(command)
     *named, _ = signature.parameters.values()
-    parameters = [*named, *(_flag(x) for x in fields(Settings) if DECLARATIONS[x.name].panel)]
+    shown = (x for x in fields(Settings) if x.name in names and DECLARATIONS[x.name].panel)
+    parameters = [*named, *map(_flag, shown)]
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

@@ -13,6 +13,7 @@ from tdmer.data._dataset import (
     Dataset,
     Found,
     Split,
+    TensorSplit,
     find_classes,
     read_classes,
     some,

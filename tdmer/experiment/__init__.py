@@ -3,6 +3,7 @@
 The names below are for the other packages of tdmer. They may change in any release.
 """
 
+from tdmer.experiment._changes import Changes, typed_name
 from tdmer.experiment._device import running_on
 from tdmer.experiment._errors import DivergenceError, SettingsError, require_known
 from tdmer.experiment._launch import launch
@@ -20,9 +21,11 @@ from tdmer.experiment._planning import (
     find_device,
     forecast,
     make_plan,
+    open_request,
     refuse_download,
 )
 from tdmer.experiment._processes import ProcessGroup, join_processes
+from tdmer.experiment._revision import revise
 from tdmer.experiment._settings import (
     AUTO,
     CODEC_OPTIONS,
@@ -56,6 +59,7 @@ from tdmer.experiment._store import (
     TaskResult,
     UnusableResults,
     make_folder,
+    read_finished,
     read_results_file,
 )
-from tdmer.experiment._training import Monitor, estimate_seconds
+from tdmer.experiment._training import GUESS, SCORE, Monitor, estimate_seconds

@@ -110,7 +110,7 @@ class Model:
 
         It takes uint8 (N, C, H, W) pixels of `image_shape`, and holds the class names.
         """
-        export_network(self.network, self._lineage, self._calibration, user_path(path))
+        export_network(self.network, self._lineage, user_path(path))
 
     def __call__(self, pictures: Pictures) -> Tensor:
         return self.scores(pictures)

@@ -7,6 +7,7 @@ from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import POOLS, Learner, Setup, Stage, Task, TaskImages, first_task_loss
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
+from tdmer.learners._closed_form import Probe, RanPAC, SimpleCIL
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
@@ -57,9 +58,12 @@ __all__ = [
     "LwF",
     "Outputs",
     "PODNet",
+    "Probe",
+    "RanPAC",
     "Replay",
     "Schedule",
     "Setup",
+    "SimpleCIL",
     "Stage",
     "SteppedSGD",
     "Task",

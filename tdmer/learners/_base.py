@@ -117,9 +117,7 @@ class Learner(nn.Module, ABC):
     own_backbone: ClassVar[str | None] = None  # the name of one that the learner builds itself
     _fewest_new_classes: ClassVar[int] = 0  # that a task needs in order to teach anything
     _replays_maps: ClassVar[bool] = True  # if it has halves, `--codec auto` stores their maps
-    scales_outputs: ClassVar[bool] = (
-        False  # its `logits` need a fitted factor to give probabilities
-    )
+    scales_outputs: ClassVar[bool] = False  # its `logits` give probabilities only once scaled
     default_batch_size: ClassVar[int] = 128
     default_augment: ClassVar[str] = "none"
     first_schedule: ClassVar[Schedule] = FIRST_TASK_SCHEDULE

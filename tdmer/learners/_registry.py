@@ -9,6 +9,7 @@ from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Learner
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
+from tdmer.learners._closed_form import Probe, RanPAC, SimpleCIL
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
@@ -45,6 +46,7 @@ LEARNERS: dict[str, type[Learner]] = {
 RESERVED_NAMES = frozenset(LEARNERS)
 # A plugin may have had one of the newer names first, and so may replace its learner.
 LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus, "latent": Latent}
+LEARNERS |= {"probe": Probe, "simplecil": SimpleCIL, "ranpac": RanPAC}
 
 L = TypeVar("L", bound=type[Learner])
 

@@ -3,6 +3,8 @@
 The names below are for the other packages of tdmer. They may change in any release.
 """
 
+from torch.utils._pytree import _register_namedtuple
+
 from tdmer.models._activation_boxes import activation_boxes, has_activation_maps
 from tdmer.models._analytic import IncrementalRidge, RandomExpansion
 from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
@@ -16,6 +18,7 @@ from tdmer.models._classifier import (
 )
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
+from tdmer.models._feature_heads import ClassMeans, KernelRidge, ProjectedRidge
 from tdmer.models._freezing import freeze, train_unfrozen, unfrozen
 from tdmer.models._halves import Halves, check_chain, cut_before_head, cut_in_two
 from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
@@ -24,3 +27,7 @@ from tdmer.models._staged import StagedBackbone, Stem
 from tdmer.models._steady_norms import SteadyNorms
 from tdmer.models._timm import timm_input_size, timm_normalisation
 from tdmer.models._token_transformer import TokenOutputs, TokenTransformer
+
+# Without a name, `torch.export.save` refuses a network that returns one of these.
+for _kind in (Outputs, CosineOutputs, ExpandedOutputs, MapOutputs, TokenOutputs):
+    _register_namedtuple(_kind, serialized_type_name=f"tdmer.{_kind.__name__}")

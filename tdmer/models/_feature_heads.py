@@ -103,7 +103,7 @@ class KernelRidge(nn.Module):
     """Ridge regression with a Gaussian kernel, in which every class weighs the same.
 
     Features are first whitened against their spread within the classes, and scaled to unit length.
-    Some training images, taken evenly from the classes, are the kernel's centres (Nyström's method).
+    The kernel's centres are training images, taken evenly from the classes (Nyström's method).
     Far from all centres the outputs fall towards zero, which marks an unfamiliar image.
     """
 

@@ -49,7 +49,7 @@ class TimmBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.enlarge(images)
-        if len(images) == 0 and not self.has_batch_norm:
+        if images.shape[0] == 0 and not self.has_batch_norm:
             # Transformers cannot reshape an empty batch. A blank image is harmless in its place,
             # except to BatchNorm's statistics.
             return self.network(images.new_zeros(1, *images.shape[1:]))[:0]
@@ -98,6 +98,8 @@ def timm_input_size(name: str) -> int | None:
     import timm
 
     _check_name(name, pretrained=True)
+    if "dinov2" in name:  # timm gives 518, which was only a short last phase of its training
+        return 224
     config = timm.get_pretrained_cfg(name)
     return min(config.input_size[1:]) if config else None
 

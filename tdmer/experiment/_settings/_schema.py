@@ -378,7 +378,7 @@ class Schema:
     expansion: int | None = setting(
         None,
         "Learner",
-        "ACIL: width of the random features (default: by data set)",
+        "ACIL, RanPAC: width of the random features (default: the learner's own)",
         _NETWORK_OPTION,
         within=(1, 65_536),
     )

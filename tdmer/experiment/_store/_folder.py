@@ -42,6 +42,10 @@ class RunFolder:
         self._lock = FileLock(path / ".lock")
         self._outgoing: list[Path] = []  # the files of a run that is about to be overwritten
 
+    @property
+    def holds_run(self) -> bool:
+        return any((self.path / name).exists() for name in (RESULTS_FILE, CHECKPOINT_FILE))
+
     def claim(self) -> None:
         """Keep other runs out until `release` or the end of this process."""
         make_folder(self.path)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 
+import numpy as np
 from torch import Tensor
 
 from tdmer.data import CHECKSUM, FILE, Shard, remembered_images
@@ -11,7 +12,6 @@ from tdmer.experiment._training._archive import GUESS, MAPS, SCORE, has_flat_map
 from tdmer.experiment._training._exemplars import features_and_extras
 from tdmer.experiment._training._pools import make_pool
 from tdmer.experiment._training._run import Run
-from tdmer.learners import Stage, Task
 from tdmer.memory import ReplayMemory
 
 
@@ -40,24 +40,18 @@ class Revision(Run):
         if self._weights is None:
             self._renew_extras(self.memory, self.archive)
         else:
-            kept = {x: y for x, y in self._weights.items() if not (self._is_stale and _is_head(x))}
+            is_new = self._is_stale or plan.fits_to_extras
+            kept = {x: y for x, y in self._weights.items() if not (is_new and _is_head(x))}
             load_weights(self.learner, self.learner.state_dict() | kept, plan.network.learner)
-        if self._is_stale:
-            if stages := self._remaining_stages(task):
-                self._train(task, stages, make_pool(plan, task, None, self.memory))
-            self._fit_to_extras(task, self.memory)
+        if self._is_stale and (stages := self._remaining_stages(task)):
+            self._train(task, stages, make_pool(plan, task, None, self.memory))
+        self._fit_to_extras(task, self.memory)
         self._finish_task(self._current_task())
-
-    def _epoch_length(self, task: Task, stage: Stage, pool: Pool) -> int:
-        return len(pool)
 
     def _renew_extras(self, memory: ReplayMemory, archive: ReplayMemory) -> None:
         """Replace all that the earlier network had computed from the images."""
-        plan, extras, tests = (
-            self.plan,
-            _kept(memory, FILE, CHECKSUM),
-            _kept(archive, FILE, CHECKSUM, GUESS, SCORE),
-        )
+        plan, extras = self.plan, _kept(memory, FILE, CHECKSUM)
+        tests = _kept(archive, FILE, CHECKSUM, GUESS, SCORE)
         if plan.extras:
             maps = self._maps(remembered_images(memory, plan.device), Shard())
             _, *rows = features_and_extras(plan, self.learner, maps, Shard())
