@@ -29,7 +29,8 @@ def export_network(network: nn.Module, lineage: Lineage, path: Path) -> None:
     if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise SettingsError('ONNX needs two more packages; run pip install ".[onnx]", or use .pt2')
     facts = {name: getattr(lineage, name) for name in ("class_names", "image_shape", "short_side")}
-    classifier = _OnPixels(copy.deepcopy(network).cpu(), lineage).eval()
+    classifier: Any = _OnPixels(copy.deepcopy(network), lineage).eval()
+    classifier.to("cpu", memory_format=torch.contiguous_format)
     pixels = torch.zeros(2, *lineage.image_shape, dtype=torch.uint8)
     _empty_unused_weights(classifier, _trace(classifier, pixels))
     write = _to_onnx if suffix == ".onnx" else _to_pt2

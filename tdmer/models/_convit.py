@@ -87,7 +87,7 @@ class GatedPositionalBlock(_Block):
         by_position = torch.einsum("hqk,nhkd->nhqd", weights, value)
         gate = self.gate.sigmoid()[:, None, None]
         attended = (1 - gate) * by_content + gate * by_position
-        return self.add_branches(patches, attended, (len(patches), 1, 1))
+        return self.add_branches(patches, attended, (patches.shape[0], 1, 1))
 
 
 class TaskAttentionBlock(_Block):
@@ -96,7 +96,7 @@ class TaskAttentionBlock(_Block):
     def forward(self, tokens: Tensor, patches: Tensor) -> Tensor:
         """Maps (tasks, width) tokens to (N, tasks, width) embeddings."""
         tasks = len(tokens)
-        tokens = tokens.expand(len(patches), -1, -1)
+        tokens = tokens.expand(patches.shape[0], -1, -1)
         x = self.norm(torch.cat([tokens, patches], dim=1))
         visible = torch.eye(tasks, x.shape[1], dtype=torch.bool, device=x.device)
         visible[:, tasks:] = True
@@ -104,4 +104,4 @@ class TaskAttentionBlock(_Block):
             self.by_head, (self.query(x[:, :tasks]), self.key(x), self.value(x))
         )
         attended = F.scaled_dot_product_attention(query, key, value, attn_mask=visible)
-        return self.add_branches(tokens, attended, (len(patches), tasks, 1))
+        return self.add_branches(tokens, attended, (patches.shape[0], tasks, 1))

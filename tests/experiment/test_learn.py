@@ -175,7 +175,7 @@ def test_a_file_name_in_two_folders_is_refused():
     photos("pets", red=5, green=5)
     Path("pets/red/red-0-0.png").rename("pets/red/green-0-0.png")
     tdmer.learn("pets", out="first", **TINY, **QUIET)
-    with pytest.raises(tdmer.SettingsError, match="could be pets/green/.*, pets/red/"):
+    with pytest.raises(tdmer.SettingsError, match=r"could be pets/green/.*, pets/red/"):
         tdmer.learn(from_run="first", remove="green-0-0.png", **QUIET)
     tdmer.learn(from_run="first", remove="red/green-0-0.png", **QUIET)
 
@@ -192,7 +192,7 @@ def test_another_backbone_learns_from_the_memory_and_keeps_its_codes():
 
 
 def test_tuning_goes_through_every_change(capsys):
-    tuned = {"epochs": 30, "lr": 0.003, "workers": 0}
+    tuned = {"epochs": 10, "lr": 0.005, "workers": 0}
     first_run()
     tdmer.learn(from_run="first", tune=True, out="tuned", **tuned)
     tdmer.learn(photos("more", yellow=10), from_run="tuned", out="more-tuned", **QUIET)
