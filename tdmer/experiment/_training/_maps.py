@@ -13,12 +13,20 @@ from tdmer.experiment._training._forward import forward_in
 from tdmer.learners import Learner, Stage
 from tdmer.ops import Batch
 
+_CPU_PIXELS = 1 << 19  # in a batch; a larger one's activations fall out of the caches
+
 
 @torch.no_grad()
 def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> TaskMaps:
     """Pass the test views of the shard's images through the front, once."""
     front, part = _front(learner.eval()), shard.of(0, len(images))
-    maps: Any = (infer(front, x) for x, _ in normalised(images, plan.dataset.test_transform, shard))
+    batches = (x for x, _ in normalised(images, plan.dataset.test_transform, shard))
+    size = max(1, _CPU_PIXELS // (images.shape[1] * images.shape[2]))
+    maps = (
+        infer(front, x)
+        for batch in batches
+        for x in (batch.split(size) if batch.is_cpu else [batch])
+    )
     assert plan.map_shape is not None
     return TaskMaps.spilled(maps, plan.map_shape, images.labels[part.start : part.stop])
 
