@@ -215,7 +215,9 @@ def _read_tasks(
     )
     tasks = make_tasks(spans, inventory.class_sizes, budget, math.prod(dataset.image_shape))
     if revisits:
-        tasks[tasks_done] = revisiting(tasks[tasks_done], *counts, draft.request.archive)
+        tasks[tasks_done] = revisiting(
+            tasks[tasks_done], counts[0], counts[1], draft.request.archive
+        )
         check_revisited(inventory, draft.inherited_sizes, counts[0])
     return dataset, inventory, tasks, warnings
 

@@ -22,7 +22,7 @@ def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> T
     front, part = _front(learner.eval()), shard.of(0, len(images))
     batches = (x for x, _ in normalised(images, plan.dataset.test_transform, shard))
     size = max(1, _CPU_PIXELS // (images.shape[1] * images.shape[2]))
-    maps = (
+    maps: Any = (
         infer(front, x)
         for batch in batches
         for x in (batch.split(size) if batch.is_cpu else [batch])

@@ -343,7 +343,7 @@ class Run:
                 position=position,
                 optimizer=None if optimizer is None else pack_optimizer(optimizer),
                 lineage=self.plan.lineage,
-                classifiers=self._classifiers and self._classifiers.to_record(),
+                classifiers=self._classifiers.to_record() if self._classifiers else None,
                 archive=None if self.archive is None else self.archive._to_record(),
             )
 
