@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 
 import tdmer
@@ -71,6 +72,11 @@ def supply_named_files(page):
     shutil.copytree("pets/test/a", "holiday")
     shutil.copytree("pets/test", "new-classes")
     shutil.copy("holiday/0.png", "photo.jpg")
+    shutil.copy("holiday/0.png", "milk.jpg")
+    fruit = ["Banana", "Lime", "Orange", "Satsumas", "Kiwi"]
+    for name, patches in zip(fruit, sorted(Path("pets/test").iterdir()), strict=False):
+        shutil.copytree(patches, Path("more-fruit" if name == "Kiwi" else "fruit", name))
+    Path("fruit/Lime/1.png").rename("fruit/Lime/Lime_001.jpg")
     Path("exps").mkdir()
     Path("exps/der.json").write_text('{"model_name": "der", "dataset": "cifar100"}')
     for text in blocks(page, "toml")[:1]:
@@ -82,6 +88,11 @@ def shortened(words):
     command, *rest = words
     if command == "sweep" or (command == "run" and re.search("cifar100|json", " ".join(rest))):
         return [*words, "--dry-run", "--data", "small"]
+    if command == "learn":  # with a tiny backbone
+        words = ["timm/test_resnet" if word.startswith("timm/") else word for word in words]
+        return (
+            words if "--from" in rest else [*words, "--backbone=timm/test_resnet", "--image-size=8"]
+        )
     if command == "run" and "--list" not in rest:
         one_epoch = ["--epochs", "1"] if "--epochs" in rest else ["--epoch-scale", "0.001"]
         return [*words, *one_epoch, "--precision", "fp32", "--workers", "0"]
@@ -102,6 +113,10 @@ def run_shortened(words, capsys):
 def test_commands_run(page, capsys, monkeypatch):
     monkeypatch.setattr("tdmer.data._photos.TRAIN_CROPS", 24)
     monkeypatch.setattr("tdmer.data._photos.TEST_CROPS", 4)
+    create = timm.create_model
+    monkeypatch.setattr(
+        timm, "create_model", lambda *x, **y: create(*x, **y | {"pretrained": False})
+    )
     supply_named_files(page)
     for words in commands(page):
         if words[0] == "demo":  # tests/cli runs it

@@ -16,6 +16,7 @@ from tdmer.data import FILE, file_names
 from tdmer.experiment import read_finished
 from tdmer.models._timm import TimmBackbone
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY = {"backbone": "timm/test_resnet", "image_size": 32}
 QUIET = {"quiet": True, "workers": 0}
 COLOURS = {
@@ -277,6 +278,17 @@ def test_scores_are_confident_and_strangers_are_rejected():
     assert model.predict(strange, reject=0.05) == [{}] * 20
     assert sum(map(bool, model.predict(known, reject=0.05))) >= 15
     assert all(model.predict(strange))
+
+
+def test_a_stored_run_opens_and_goes_on():
+    """The fixture has a ResNet-8 where `learn` would have a timm model, to keep it small."""
+    Path("old").mkdir()
+    shutil.copy(FIXTURES / "archive-checkpoint-1.safetensors", "old/checkpoint.safetensors")
+    assert answers("old", "red", "green") == ["red", "green"]
+    assert [len(files) for files in stored_files("old")] == [16, 4]
+    assert tdmer.load_model("old").familiarity(Image.new("RGB", (8, 8), COLOURS["blue"])) == 0
+    results = tdmer.run(from_run="old", data=photos("more", side=8, blue=5), **QUIET)
+    assert results["softmax"]["confusion"] == [[2, 0, 0], [0, 2, 0], [0, 0, 1]]
 
 
 def test_the_commands(capsys):
