@@ -22,6 +22,7 @@ from tdmer.experiment import (
     launch,
     load_settings,
     open_request,
+    parse_size,
     read_finished,
     require_known,
     revise,
@@ -187,5 +188,7 @@ def _sized(flags: dict[str, Any]) -> Settings:
     )
     images = min(max(map(sum, counts)), _MOST_A_CLASS)
     needed = images * (image_bytes // _LOWEST_RATIO + _FEATURE_BYTES + ORIGIN_BYTES)
-    chosen["memory_per_class"] = f"{min(needed, _MOST_BYTES // len(names))}B"
+    earlier = parse_size(draft.request.memory_per_class or 0, image_bytes)
+    total = max(_MOST_BYTES, earlier * draft.lineage.inherited_classes)
+    chosen["memory_per_class"] = f"{min(max(needed, earlier), total // len(names))}B"
     return load_settings(flags=chosen | flags)

@@ -127,6 +127,19 @@ def test_steps_give_the_classifier_that_one_step_gives():
     torch.testing.assert_close(once, twice, atol=0.01, rtol=0)
 
 
+def test_the_budget_grows_with_the_photos_and_never_shrinks_unasked():
+    def budget(run, **changes):
+        data = photos(f"photos-{run}", len(run), red=changes.pop("red", 5))
+        results = tdmer.learn(data, from_run="first", out=run, **changes, **QUIET)
+        return results["tasks"][-1]["budget_bytes"] // 3, results["tasks"][-1]["coded"]
+
+    first_run(memory_per_class="100kB")
+    assert budget("a") == (100_000, 28)
+    assert budget("bb", red=100)[0] > 100_000
+    size, kept = budget("ccc", memory_per_class="2kB")
+    assert size == 2000 and 3 <= kept < 24
+
+
 def test_photos_that_the_run_has_are_not_learnt_again():
     tdmer.learn(photos("pets", red=10, green=10), out="first", **TINY, **QUIET)
     with pytest.raises(tdmer.DataError, match="does not already have"):
