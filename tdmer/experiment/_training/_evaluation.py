@@ -18,6 +18,7 @@ from tdmer.models import Outputs
 from tdmer.ops import KIND_RAW, Augment, prepare
 
 _MOST_IMAGES, _MOST_PIXELS, _MOST_VALUES = 256, 1 << 22, 1 << 24  # in a batch
+_MOST_CPU_PIXELS = 1 << 19  # a larger batch's activations fall out of the caches
 MAX_CONFUSION_CLASSES = 2000  # the matrix's size is quadratic in the classes
 
 
@@ -66,7 +67,8 @@ def infer(network: nn.Module, images: Tensor) -> Outputs:
 def batch_size_for(shape: Sequence[int]) -> int:
     """How many images of this shape to herd or score at once."""
     area = shape[-2] * shape[-1]
-    return max(1, min(_MOST_IMAGES, _MOST_PIXELS // area, _MOST_VALUES // (area * shape[-3])))
+    pixels = _MOST_PIXELS if torch.cuda.is_available() else _MOST_CPU_PIXELS
+    return max(1, min(_MOST_IMAGES, pixels // area, _MOST_VALUES // (area * shape[-3])))
 
 
 def normalised(

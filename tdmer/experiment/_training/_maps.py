@@ -8,25 +8,17 @@ from torch import nn
 
 from tdmer.data import Shard, TaskImages, TaskMaps
 from tdmer.experiment._planning import Plan
-from tdmer.experiment._training._evaluation import infer, normalised
+from tdmer.experiment._training._evaluation import batch_size_for, infer, normalised
 from tdmer.experiment._training._forward import forward_in
 from tdmer.learners import Learner, Stage
 from tdmer.ops import Batch
-
-_CPU_PIXELS = 1 << 19  # in a batch; a larger one's activations fall out of the caches
 
 
 @torch.no_grad()
 def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> TaskMaps:
     """Pass the test views of the shard's images through the front, once."""
     front, part = _front(learner.eval()), shard.of(0, len(images))
-    batches = (x for x, _ in normalised(images, plan.dataset.test_transform, shard))
-    size = max(1, _CPU_PIXELS // (images.shape[1] * images.shape[2]))
-    maps: Any = (
-        infer(front, x)
-        for batch in batches
-        for x in (batch.split(size) if batch.is_cpu else [batch])
-    )
+    maps: Any = (infer(front, x) for x, _ in normalised(images, plan.dataset.test_transform, shard))
     assert plan.map_shape is not None
     return TaskMaps.spilled(maps, plan.map_shape, images.labels[part.start : part.stop])
 
@@ -37,7 +29,9 @@ def through_front(stage: Stage, learner: Learner, precision: str) -> Stage:
 
     def mix(batch: Batch) -> Any:
         with torch.no_grad():
-            batch = batch._replace(images=forward_in(precision, front, batch.images).float())
+            parts = batch.images.split(batch_size_for(batch.images.shape))
+            maps = torch.cat([forward_in(precision, front, part) for part in parts])
+        batch = batch._replace(images=maps.float())
         return batch if stage.mix is None else stage.mix(batch)
 
     return replace(stage, mix=mix)
