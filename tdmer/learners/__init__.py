@@ -4,7 +4,16 @@ Only the names in `__all__` are public. The others are for the other packages of
 """
 
 from tdmer.learners._acil import ACIL, DSAL
-from tdmer.learners._base import POOLS, Learner, Setup, Stage, Task, TaskImages, first_task_loss
+from tdmer.learners._base import (
+    POOLS,
+    Learner,
+    Setup,
+    Stage,
+    Task,
+    TaskImages,
+    first_task_loss,
+    usual_settings,
+)
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
 from tdmer.learners._dark_replay import DERPlusPlus

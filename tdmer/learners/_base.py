@@ -113,8 +113,10 @@ class Learner(nn.Module, ABC):
 
     uses_memory: ClassVar[bool]
     keeps_all_data: ClassVar[bool] = False  # the mixed pool has every class's training images
+    herds_exemplars: ClassVar[bool] = True  # otherwise they are drawn at random
     own_backbone: ClassVar[str | None] = None  # the name of one that the learner builds itself
     _fewest_new_classes: ClassVar[int] = 0  # that a task needs in order to teach anything
+    _usual_settings: ClassVar[tuple[tuple[str, object], ...]] = ()  # for those left open
     default_batch_size: ClassVar[int] = 128
     default_augment: ClassVar[str] = "none"
     first_schedule: ClassVar[Schedule] = FIRST_TASK_SCHEDULE
@@ -190,3 +192,13 @@ class Learner(nn.Module, ABC):
 
     def finish(self, task: Task, images: TaskImages) -> None:
         """Called in eval mode, without gradients, before the exemplars are chosen."""
+
+    def _objection(self, config: Mapping[str, Any]) -> str | None:
+        """Why the method makes no sense with a run's final settings, if it does not."""
+        return None
+
+
+def usual_settings(learner: type[Learner]) -> dict[str, object]:
+    """The values that a method prefers for a run's settings, with those of its base classes."""
+    bases = reversed(learner.__mro__)
+    return dict(pair for base in bases for pair in vars(base).get("_usual_settings", ()))

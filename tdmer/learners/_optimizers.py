@@ -16,16 +16,27 @@ def _parameters(optimizer: optim.Optimizer) -> list[nn.Parameter]:
 
 
 class ClippingSGD(optim.SGD):
-    """SGD that first clips each entry of the gradient to ±`limit`."""
+    """SGD that first clips the gradient to `limit`: each entry, or with `by_norm` its length."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], limit: float, **options: Any) -> None:
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        limit: float,
+        by_norm: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(parameters, **options)
-        self.limit = limit
+        self.limit, self.by_norm = limit, by_norm
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure()
-        nn.utils.clip_grad_value_(_parameters(self), self.limit)
+        if self.by_norm:
+            gradients = [x.grad for x in _parameters(self) if x.grad is not None]
+            length = nn.utils.get_total_norm(gradients)
+            torch._foreach_mul_(gradients, self.limit / length.clamp(min=self.limit))
+        else:
+            nn.utils.clip_grad_value_(_parameters(self), self.limit)
         super().step()
         return loss
 

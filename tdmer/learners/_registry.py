@@ -12,8 +12,10 @@ from tdmer.learners._brisk import Brisk
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
+from tdmer.learners._er_ace import ERACE
 from tdmer.learners._finetune import Finetune
 from tdmer.learners._foster import FOSTER
+from tdmer.learners._gdumb import GDumb
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
 from tdmer.learners._latent import Latent
@@ -45,6 +47,7 @@ LEARNERS: dict[str, type[Learner]] = {
 RESERVED_NAMES = frozenset(LEARNERS)
 # A plugin may have had one of the newer names first, and so may replace its learner.
 LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus, "latent": Latent}
+LEARNERS |= {"er-ace": ERACE, "gdumb": GDumb}
 
 L = TypeVar("L", bound=type[Learner])
 

@@ -33,6 +33,7 @@ LAUNCHES = {
     "foster": 160, "lucir": 215, "podnet": 370, "dytox": 285, "dytox+": 300, "dytox++": 800,
     "acil": 110, "ds-al": 110, "joint": 110, "brisk": 345, "bic": 145, "der++": 130,
     "latent": 130,
+    "er-ace": 135, "gdumb": 165,
 }  # fmt: skip
 REPLAY_LAUNCHES = 40  # in all, for a streamed step whose update is a graph
 FEED_LAUNCHES = 60  # more, for streaming and for another codec

@@ -37,6 +37,7 @@ from tdmer.experiment._planning._network import (
 )
 from tdmer.experiment._planning._plan import Plan, Training
 from tdmer.experiment._planning._recipe import Recipe
+from tdmer.experiment._planning._refusals import check_combination
 from tdmer.experiment._planning._tasks import check_task_sizes, label_spans, make_tasks, revisiting
 from tdmer.experiment._planning._warnings import warnings_about
 from tdmer.experiment._processes import ProcessGroup
@@ -132,6 +133,7 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         needed = needed_ratio(inventory.class_sizes, image_bytes, budget)
         settings = choose_codec(settings, needed, sample)
     compression = Compression.of(settings, shape, sample if labels else None)
+    check_combination(learner, settings, compression.codec)
     extras = blank_extras(learner, tasks, lineage.image_shape, draft.device)
     plan = Plan(
         request=draft.request,

@@ -12,8 +12,8 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import run_folder, user_path
 from tdmer.experiment._settings._declaration import Role, checked
 from tdmer.experiment._settings._options import arguments_of, options_of, resolve_options
-from tdmer.experiment._settings._schema import DECLARATIONS, LARGEST_SEED, Schema, names_with
-from tdmer.learners import LEARNERS
+from tdmer.experiment._settings._schema import AUTO, DECLARATIONS, LARGEST_SEED, Schema, names_with
+from tdmer.learners import LEARNERS, usual_settings
 
 _IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
 _TOO_MANY_DIGITS = 99  # `int` raises for very long text
@@ -42,6 +42,10 @@ class Settings(Schema):
             user_path(getattr(self, name) or "")  # only to check it
         if self.from_run is not None:  # one spelling, so that the run resumes however it is typed
             put("from_run", str(run_folder(self.from_run)))
+
+        for name, value in usual_settings(LEARNERS[self.learner]).items():
+            if getattr(self, name) in (None, AUTO):
+                put(name, value)
 
         # A learner with its own `lr` or `epochs` gets the value, and its schedules are left alone.
         for name in options_of(LEARNERS[self.learner]).keys() & names_with(Role.SCHEDULE):

@@ -32,7 +32,9 @@ def add_exemplars(
     All processes compute features. The leader chooses the exemplars, and sends the others a copy.
     """
     transform = plan.dataset.test_transform
-    own_rows = _features_and_extras(plan, learner, inputs, processes.shard)
+    own_rows = [torch.empty(0)]
+    if learner.herds_exemplars or plan.extras:
+        own_rows = _features_and_extras(plan, learner, inputs, processes.shard)
     features, *rows = map(processes.gather, own_rows)
     extras = dict(zip(plan.extras, rows, strict=True))
 
@@ -41,7 +43,8 @@ def add_exemplars(
         if task.index == 0 and plan.compression.candidates:
             codec = _best_candidate(plan, learner, new, features)
             memory = cast(ReplayMemory, plan.new_memory(codec))
-        new.add_to(memory, features, box_finder(memory.codec, learner, transform), extras)
+        herded = features if learner.herds_exemplars else None
+        new.add_to(memory, herded, box_finder(memory.codec, learner, transform), extras)
         return memory._to_record() if processes.size > 1 else None
 
     record = processes.from_leader(choose)

@@ -1,0 +1,46 @@
+"""ER-ACE: experience replay with an asymmetric cross-entropy (Caccia et al., 2022)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tdmer.learners._base import Learner, Setup, Task
+from tdmer.learners._schedule import SteppedSGD
+from tdmer.models import Outputs
+from tdmer.ops import Batch
+
+
+class ERACE(Learner):
+    """A new image competes only with its batch's new images, and with classes still to come.
+
+    The head has an output for every class of the run from the start.
+    """
+
+    uses_memory = True
+    default_batch_size = 64
+    first_schedule = later_schedule = SteppedSGD(
+        epochs=50, milestones=(35, 45), weight_decay=0, initial_rate=0.03, momentum=0
+    )
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._planned_classes, self._seen_classes = setup.classes, 0
+
+    def grow(self, task: Task) -> None:
+        self._seen_classes = task.seen_classes
+        outputs = max(self._planned_classes, task.seen_classes)
+        self.model.head.grow(outputs - len(self.model.head.bias))
+
+    def forward(self, images: Tensor) -> Outputs:
+        features, logits = self.model(images)
+        return Outputs(features, logits[:, : self._seen_classes])
+
+    def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
+        """The mean over the batch is the mean over its new images plus that over its exemplars."""
+        logits, is_new = outputs.logits, batch.kinds == 0
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        is_present = ((batch.labels[:, None] == classes) & is_new[:, None]).any(0)
+        is_masked = ~is_present & (classes < task.seen_classes) & is_new[:, None]
+        masked = logits.masked_fill(is_masked, -torch.inf)
+        peers = torch.where(is_new, is_new.sum(), (~is_new).sum())
+        return F.cross_entropy(masked, batch.labels, reduction="none") * len(is_new) / peers
