@@ -58,6 +58,10 @@ class ResidentFeed:
             images[:count] = self._originals.images
             images[chosen] = self._decoded(adaptation, chosen)
 
+    def decoded(self, adaptation: Adaptation, step: Step, chosen: Tensor) -> Tensor:
+        """Some of the step's new images, passed through the codec."""
+        return self._decoded(adaptation, chosen)
+
     def _decoded(self, adaptation: Adaptation, chosen: Tensor) -> Tensor:
         new = self._originals
         if self._codes is None:
@@ -143,6 +147,10 @@ class StreamedFeed:
                 )
             new = LabelledImages(images, upload(labels, device))
             yield Step(upload(positions, device), new, draws[places])
+
+    def decoded(self, adaptation: Adaptation, step: Step, chosen: Tensor) -> Tensor:
+        """Some of the step's new images, passed through the codec."""
+        return adaptation.round_trip(step.new.images[chosen], step.new.labels[chosen])
 
     def _for_encoder(self, images: Tensor, labels: Tensor) -> LabelledImages:
         """Moves images and labels from the CPU to where the codec encodes them."""

@@ -65,10 +65,12 @@ class TaskImages(ABC):
         features: Tensor | None,
         find_boxes: BoxFinder | None = None,
         extras: Mapping[str, Tensor] | None = None,
+        shares: Mapping[int, float] | None = None,
     ) -> None:
         """Offer every image to `memory`, with its row of `features` and of each extra."""
-        count = len(self)
-        memory._add_from(self.read, count, self.shape, self.labels, features, find_boxes, extras)
+        memory._add_from(
+            self.read, len(self), self.shape, self.labels, features, find_boxes, extras, shares
+        )
 
 
 class ResidentImages(TaskImages):

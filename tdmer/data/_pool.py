@@ -1,5 +1,6 @@
 """The stream of batches: a task's images and the memory's exemplars, shuffled together."""
 
+import copy
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from tdmer.codecs import FloatCP, Raw
 from tdmer.data._adaptation import Adaptation
-from tdmer.data._feeds import Epoch, Step, open_feed
+from tdmer.data._dataset import LabelledImages
+from tdmer.data._feeds import Epoch, MapFeed, Step, open_feed
 from tdmer.data._images import WHOLE, Shard, TaskImages
 from tdmer.data._maps import TaskMaps
 from tdmer.data._policies import POLICIES, Policy
@@ -45,7 +47,7 @@ class Pool:
             codec = FloatCP() if isinstance(new, TaskMaps) else Raw()
             memory = ReplayMemory(1, codec, device=device)
         self._memory = memory
-        self._augment = augment
+        self._augment, self._adaptation, self._is_paired = augment, adaptation, False
         originals = 0 if new is None else len(new)
         positions = torch.arange(
             len(memory) + originals + (adaptation.copies if adaptation else 0), device="cpu"
@@ -66,6 +68,16 @@ class Pool:
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    def paired(self) -> "Pool":
+        """The same pool, whose batches also have a decoded copy of each new image.
+
+        The copies are the field `decoded`, and `decoded_rows` has their originals' rows. A copy is
+        augmented like its original. The adaptation must neither add nor replace images.
+        """
+        pool = copy.copy(self)
+        pool._is_paired = True
+        return pool
 
     def epoch(
         self,
@@ -97,7 +109,25 @@ class Pool:
         for step, places in zip(steps, slices, strict=True):
             images, *rest = self._batch(step, order[places], transforms[places])
             batch = Batch(self._uploads.send(images), *(upload(x, self._device) for x in rest))
-            yield self._with_extras(batch, step.positions)
+            batch = self._with_extras(batch, step.positions)
+            if self._is_paired:
+                batch = self._with_copies(batch, step, order[places], transforms[places])
+            yield batch
+
+    def _with_copies(self, batch: Batch, step: Step, order: Tensor, transforms: Tensor) -> Batch:
+        assert not isinstance(self._feed, MapFeed)
+        stored, host_rows = len(self._memory), (order >= len(self._memory)).nonzero()[:, 0]
+        rows, device_rows = (upload(host_rows, x) for x in (self._workplace, self._device))
+        if self._adaptation is None or not len(rows):
+            copies = batch.images[device_rows]
+        else:
+            chosen, positions = step.positions[rows] - stored, stored + torch.arange(len(rows))
+            pixels = self._feed.decoded(self._adaptation, step, chosen)
+            new = LabelledImages(pixels, step.new.labels[chosen])
+            step = Step(upload(positions, self._workplace), new, step.draws[rows])
+            own_transforms = transforms[rows] if self._policy else transforms
+            copies = upload(self._batch(step, positions, own_transforms).images, self._device)
+        return _batch_type(*self._extras, "decoded", "decoded_rows")(*batch, copies, device_rows)
 
     def _with_extras(self, batch: Batch, positions: Tensor) -> Batch:
         if not self._extras:

@@ -12,10 +12,12 @@ from tdmer.learners._base import (
     Task,
     TaskImages,
     first_task_loss,
+    overrides,
     usual_settings,
 )
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
+from tdmer.learners._combining import combined
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
@@ -31,8 +33,9 @@ from tdmer.learners._memo import MEMO
 from tdmer.learners._optimizers import CosineAdamW
 from tdmer.learners._overrides import OPTIMIZERS, Overridden, uses_optimizer
 from tdmer.learners._podnet import PODNet
-from tdmer.learners._registry import LEARNERS, register_learner
+from tdmer.learners._registry import ADDONS, LEARNERS, register_learner
 from tdmer.learners._replay import Replay
+from tdmer.learners._sampler import EpochEnd, RawExemplars, Sampler
 from tdmer.learners._schedule import CosineSGD, Schedule, SteppedSGD
 from tdmer.learners._wa import WA
 from tdmer.models import Classifier, Frozen, Halves, Outputs
@@ -56,6 +59,7 @@ __all__ = [
     "DyTox",
     "DyToxPlus",
     "DyToxPlusPlus",
+    "EpochEnd",
     "Finetune",
     "Frozen",
     "Halves",
@@ -66,7 +70,9 @@ __all__ = [
     "LwF",
     "Outputs",
     "PODNet",
+    "RawExemplars",
     "Replay",
+    "Sampler",
     "Schedule",
     "Setup",
     "Stage",

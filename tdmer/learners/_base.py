@@ -1,7 +1,7 @@
 """What a learner is told, and what it declares to the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tdmer.learners._sampler import EpochEnd, RawExemplars, Sampler
 from tdmer.learners._schedule import Schedule, SteppedSGD
 from tdmer.models import Classifier, Halves, Outputs
 from tdmer.ops import Batch
@@ -75,6 +76,10 @@ class Stage:
     `held_out`, that many images of each class are moved from it to the "held-out" pool, for all of
     the task's stages. The stages on that pool run next, unless it is empty. The "memory" pool is
     the exemplars alone, the new classes' included, so its stages run last.
+
+    With `paired`, a batch also has `decoded`: its new images, passed through the codec and
+    augmented alike. `decoded_rows` has their rows in the batch. `after_epoch` runs like the
+    learner's hooks, in eval mode and without gradients.
     """
 
     name: str
@@ -87,6 +92,8 @@ class Stage:
     repeats: int = 1  # each drawn image appears this often in a row, with its own augmentation
     rate_changes: int = 1  # in each epoch; above 1, the schedule is asked about fractions of one
     held_out: int = 0  # images of each class, but never more than half of them
+    paired: bool = False
+    after_epoch: Callable[[EpochEnd], None] | None = None
 
     def learning_rate(self, epoch: int, part: int) -> float:
         """The rate after `part` of the epoch's `rate_changes`."""
@@ -193,6 +200,25 @@ class Learner(nn.Module, ABC):
     def finish(self, task: Task, images: TaskImages) -> None:
         """Called in eval mode, without gradients, before the exemplars are chosen."""
 
+    def forgone_share(self, task: Task) -> float:
+        """The share of each new class's images to give up, from the second task on.
+
+        The memory has their bytes while the task trains. Like `stages`, this changes nothing.
+        """
+        return 0.0
+
+    def exemplar_shares(self, task: Task, images: TaskImages) -> Sequence[float]:
+        """Each new class's lasting share of the memory's bytes. Called like `finish`, after it."""
+        return [1.0] * task.new_classes
+
+    def revise_exemplars(self, task: Task, raw: RawExemplars, sampler: Sampler) -> Tensor:
+        """The uint8 pixels to store for the new classes' raw exemplars, once they are chosen."""
+        return raw.pixels
+
+    def task_measurements(self) -> dict[str, float]:
+        """Numbers to record in results.json after each task. They must follow from the state."""
+        return {}
+
     def _objection(self, config: Mapping[str, Any]) -> str | None:
         """Why the method makes no sense with a run's final settings, if it does not."""
         return None
@@ -202,3 +228,8 @@ def usual_settings(learner: type[Learner]) -> dict[str, object]:
     """The values that a method prefers for a run's settings, with those of its base classes."""
     bases = reversed(learner.__mro__)
     return dict(pair for base in bases for pair in vars(base).get("_usual_settings", ()))
+
+
+def overrides(learner: Learner, hook: Callable[..., object]) -> bool:
+    """Whether the learner has its own version of this hook of `Learner`."""
+    return getattr(type(learner), hook.__name__) is not hook

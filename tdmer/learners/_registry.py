@@ -11,6 +11,7 @@ from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
+from tdmer.learners._duplets import Duplets
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
 from tdmer.learners._er_ace import ERACE
 from tdmer.learners._finetune import Finetune
@@ -22,8 +23,10 @@ from tdmer.learners._latent import Latent
 from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
 from tdmer.learners._memo import MEMO
+from tdmer.learners._mnemonics import Mnemonics
 from tdmer.learners._podnet import PODNet
 from tdmer.learners._replay import Replay
+from tdmer.learners._rmm import RMM
 from tdmer.learners._wa import WA
 
 LEARNERS: dict[str, type[Learner]] = {
@@ -48,6 +51,9 @@ RESERVED_NAMES = frozenset(LEARNERS)
 # A plugin may have had one of the newer names first, and so may replace its learner.
 LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus, "latent": Latent}
 LEARNERS |= {"er-ace": ERACE, "gdumb": GDumb}
+
+# Methods that are mixed into any learner, by their switch or their codec. Each wraps those below.
+ADDONS: dict[str, Any] = {"rmm": RMM, "duplets": Duplets, "mnemonics": Mnemonics}
 
 L = TypeVar("L", bound=type[Learner])
 

@@ -3,6 +3,7 @@
 Only the names in `__all__` are public. The others are for the other packages of tdmer.
 """
 
+from tdmer.memory._access import decoded_by, overwrite_raw
 from tdmer.memory._arena import BudgetError
 from tdmer.memory._epochs import EpochReader
 from tdmer.memory._herding import herd

@@ -62,7 +62,7 @@ class _Lookup(NamedTuple):
 
 
 class Arena:
-    """One byte buffer, cut into an equal slot per class.
+    """One byte buffer, cut into a slot per class. The slots are equal unless the quota has shares.
 
     Each of a slot's segments is followed by room to grow, so that a stream can fill it in place.
     """
@@ -236,17 +236,21 @@ class Arena:
 
         code_bytes, extra_bytes = self.codec._code_bytes(image_shape), schema.nbytes
         reserved = np.zeros_like(lengths)
-        reserved[:, IMAGES] = quota.raw * self.codec._raw_bytes(image_shape)
-        reserved[:, IMAGE_EXTRAS] = quota.raw * extra_bytes
+        most_raw, room = quota.columns(table[:, LABEL])
+        reserved[:, IMAGES] = most_raw * self.codec._raw_bytes(image_shape)
+        reserved[:, IMAGE_EXTRAS] = most_raw * extra_bytes
         if code_bytes is None:
             # How many more codes will fit is a guess, which a stream corrects when it must.
             used = lengths[:, ENDS:].sum(1)
-            places = table[:, CODED] * quota.room // used.clip(min=1)
+            places = table[:, CODED] * room // used.clip(min=1)
             reserved[:, ENDS] = places * OFFSET_BYTES
             reserved[:, CODE_EXTRAS] = places * extra_bytes
         else:
-            reserved[:, CODE_EXTRAS] = quota.room // (code_bytes + extra_bytes) * extra_bytes
+            reserved[:, CODE_EXTRAS] = room // (code_bytes + extra_bytes) * extra_bytes
         slots = np.arange(len(table)) * (size // len(table))
+        if quota.shares:
+            slot_bytes = reserved[:, :ENDS].sum(1) + room
+            slots = slot_bytes.cumsum() - slot_bytes
         starts = slots[:, None] + reserved.cumsum(1) - reserved
 
         # Everything that can run out of memory comes before the first write.
@@ -279,14 +283,16 @@ class Arena:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the table and the segment lengths as they would be after a cut to `quota`."""
         table, lengths, extra_bytes = self.table.copy(), self.lengths.copy(), self.schema.nbytes
-        table[:, RAW] = np.minimum(table[:, RAW], quota.raw)
+        most_raw, room = quota.columns(table[:, LABEL])
+        table[:, RAW] = np.minimum(table[:, RAW], most_raw)
         if code_bytes := self.codec._code_bytes(image_shape):
-            table[:, CODED] = np.minimum(table[:, CODED], quota.room // (code_bytes + extra_bytes))
+            table[:, CODED] = np.minimum(table[:, CODED], room // (code_bytes + extra_bytes))
             lengths[:, CODES] = table[:, CODED] * code_bytes
         else:
-            for row in np.flatnonzero(self.coded_bytes > quota.room).tolist():
+            for row in np.flatnonzero(self.coded_bytes > room).tolist():
                 if row not in replaced:
-                    kept = self.read(row, image_shape).coded.prefix_within(quota.room, extra_bytes)
+                    coded = self.read(row, image_shape).coded
+                    kept = coded.prefix_within(int(room[row]), extra_bytes)
                     table[row, CODED], lengths[row, CODES] = len(kept), kept.data.numel()
             lengths[:, ENDS] = table[:, CODED] * OFFSET_BYTES
         lengths[:, IMAGES] = table[:, RAW] * self.codec._raw_bytes(image_shape)

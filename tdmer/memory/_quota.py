@@ -1,6 +1,10 @@
 """How a class's bytes are shared between raw and coded exemplars."""
 
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import NamedTuple
+
+import numpy as np
 
 from tdmer.codecs import OFFSET_BYTES, Codec
 from tdmer.ops import ImageShape
@@ -11,6 +15,56 @@ MAX_VARYING_BYTES = 2**31 - 1  # of one class's codes, since their offsets have 
 class Quota(NamedTuple):
     raw: int  # images
     room: int  # bytes for codes, with their offsets and extras
+
+    @property
+    def shares(self) -> Mapping[int, float]:
+        """The share of the bytes of each label whose share is not 1."""
+        return {}
+
+    def of(self, label: int) -> "Quota":
+        """One class's quota."""
+        return self
+
+    def columns(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These classes' numbers of raw images, and their room."""
+        return np.full(len(labels), self.raw), np.full(len(labels), self.room)
+
+
+class UnequalQuota(Quota):
+    """The quota of a class whose share is 1, and those of the other classes."""
+
+    others: dict[int, tuple[float, Quota]]  # by label: the share, and its quota
+
+    @property
+    def shares(self) -> Mapping[int, float]:
+        return {label: share for label, (share, _) in self.others.items()}
+
+    def of(self, label: int) -> Quota:
+        return self.others[label][1] if label in self.others else Quota(*self)
+
+    def columns(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        raw, room = np.array([*map(self.of, labels.tolist())], dtype=np.int64).reshape(-1, 2).T
+        return raw, room
+
+
+def divide_bytes(
+    total: int, classes: int, shares: Mapping[int, float], plan: Callable[[int], Quota]
+) -> Quota:
+    """Divide the bytes in proportion to `shares`, where a label that is not named has 1.
+
+    `plan` turns a class's bytes into its quota. If a share is too small for one exemplar, all
+    classes get equal bytes instead.
+    """
+    shares = {label: share for label, share in shares.items() if share != 1}
+    if not shares:
+        return plan(total // classes)
+    unit = total / (classes + sum(Fraction(share) - 1 for share in shares.values()))
+    try:
+        quota = UnequalQuota(*plan(int(unit)))
+        quota.others = {label: (x, plan(int(unit * Fraction(x)))) for label, x in shares.items()}
+    except ValueError:
+        return plan(total // classes)
+    return quota
 
 
 def saves_bytes(codec: Codec, image_shape: ImageShape) -> bool:

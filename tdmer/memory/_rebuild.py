@@ -42,7 +42,8 @@ def plan_rebuild(
         else:
             row = arena.rows[label]
             stored = arena.read(row, offer.shape).ordered(rng)
-        selections[row] = Selection(stored, offer, positions, features, quota, rng, herd_coded)
+        own = quota.of(label)
+        selections[row] = Selection(stored, offer, positions, features, own, rng, herd_coded)
     fill_coded(list(selections.values()), offer)
     contents = {row: selection.content() for row, selection in selections.items()}
     short = [shortage for selection in selections.values() if (shortage := selection.shortage())]
@@ -68,7 +69,8 @@ def plan_resize(arena: Arena, quota: Quota, seed: int) -> dict[int, ClassContent
         stored = arena.read(row, shape)
         order = torch.randperm(len(stored.coded), generator=generator, device="cpu")
         draft = _draft(arena, arena.quota, [stored.permuted(order)])
-        draft.update(shape, quota, {}, _slot_bytes(arena, quota), arena.schema)
+        own = quota.of(stored.label)
+        draft.update(shape, own, {}, _slot_bytes(arena, own), arena.schema)
         contents[row] = draft.read(0, shape)
     return contents
 
@@ -76,7 +78,7 @@ def plan_resize(arena: Arena, quota: Quota, seed: int) -> dict[int, ClassContent
 def _draft(arena: Arena, quota: Quota, classes: list[ClassContent]) -> Arena:
     """A scratch arena on the CPU that holds copies of some of `arena`'s classes."""
     assert arena.image_shape is not None
-    size = len(classes) * _slot_bytes(arena, quota)
+    size = sum(_slot_bytes(arena, quota.of(content.label)) for content in classes)
     draft = Arena(size, arena.codec, torch.device("cpu"))
     draft.update(arena.image_shape, quota, dict(enumerate(classes)), size, arena.schema)
     return draft
@@ -92,8 +94,9 @@ def _slot_bytes(arena: Arena, quota: Quota) -> int:
 def _labels_to_rewrite(arena: Arena, quota: Quota) -> list[int]:
     """Classes that need a shuffle before a cut, or whose surplus raw images could fit as codes."""
     table, used = arena.table, arena.coded_bytes
-    can_recode = (table[:, RAW] > quota.raw) & (used < quota.room * _FULL_ENOUGH)
-    needs_shuffle = (table[:, UNORDERED] > 0) & (used > quota.room)
+    most_raw, room = quota.columns(table[:, LABEL])
+    can_recode = (table[:, RAW] > most_raw) & (used < room * _FULL_ENOUGH)
+    needs_shuffle = (table[:, UNORDERED] > 0) & (used > room)
     return table[can_recode | needs_shuffle, LABEL].tolist()
 
 

@@ -56,6 +56,9 @@ def pack_exemplars(arena: Arena) -> Record:
         tensors |= section_tensors("coded", Packed.cat([c.coded.to("cpu") for c in classes]))
     if arena.table[:, UNORDERED].any():
         tensors["unordered"] = torch.from_numpy(arena.table[:, UNORDERED] > 0)
+    if shares := arena.quota.shares:
+        by_row = [shares.get(content.label, 1) for content in classes]
+        tensors["shares"] = torch.tensor(by_row, dtype=torch.float64, device="cpu")
     if arena.schema.extras:
         fields["extras"] = arena.schema.describe()
         rows = _join([part for content in classes for part in content.extras or ()])
@@ -77,6 +80,7 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
     names = ["classes", "raw.data", *tensor_names("coded", code_bytes)]
     names += ["extras"] * bool(schema.extras)
     names += ["unordered"] * ("unordered" in tensors and code_bytes is None)
+    names += ["shares"] * ("shares" in tensors)
     check_names(tensors, names, "tensors")
     if raw_codec != Raw():
         raise ValueError(f"its raw section has the codec {raw_codec}. {RESTORE}")
@@ -103,13 +107,23 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
     return Exemplars(codec, shape, classes, schema)
 
 
+def unpack_shares(tensors: dict[str, Tensor], classes: list[ClassContent]) -> dict[int, float]:
+    """Each label's share of the bytes, or nothing if they are equal."""
+    if (shares := tensors.get("shares")) is None:
+        return {}
+    if shares.shape != (len(classes),) or not (shares.isfinite() & (shares > 0)).all():
+        raise ValueError(f"its tensor 'shares' is not a positive number for each class. {RESTORE}")
+    return dict(zip((content.label for content in classes), shares.tolist(), strict=True))
+
+
 def fill_arena(arena: Arena, exemplars: Exemplars, quota: Quota, size: int) -> None:
     """Check that the stored classes fit and decode, and copy them into an empty arena."""
     codec, shape, classes, schema = exemplars
     assert shape is not None
     for content in classes:
         used = content.coded.nbytes + len(content.coded) * schema.nbytes
-        if len(content.raw) > quota.raw or used > quota.room:
+        own = quota.of(content.label)
+        if len(content.raw) > own.raw or used > own.room:
             raise ValueError(f"its exemplars exceed its budget. {RESTORE}")
         codec._verify(content.coded, shape)
     arena.update(shape, quota, dict(enumerate(classes)), size, schema)

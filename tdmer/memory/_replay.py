@@ -33,7 +33,7 @@ from tdmer.memory._inputs import (
     group_by_label,
 )
 from tdmer.memory._locks import Locks, reads
-from tdmer.memory._quota import Quota, plan_quota
+from tdmer.memory._quota import Quota, divide_bytes, plan_quota
 from tdmer.memory._rebuild import plan_rebuild, plan_resize
 from tdmer.memory._record import (
     as_state_dict,
@@ -41,6 +41,7 @@ from tdmer.memory._record import (
     pack_exemplars,
     parse_state_dict,
     unpack_exemplars,
+    unpack_shares,
 )
 from tdmer.memory._sampling import draw_augmentation, draw_positions, generator_at
 from tdmer.memory._selection import BoxFinder, Offer, Reader, gather
@@ -253,8 +254,12 @@ class ReplayMemory:
         features: Tensor | ArrayLike | None,
         find_boxes: BoxFinder | None = None,
         extras: Mapping[str, Tensor | ArrayLike] | None = None,
+        shares: Mapping[int, float] | None = None,
     ) -> None:
-        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once."""
+        """`add` for `count` images that are kept elsewhere. Only candidates are read, each once.
+
+        `shares` gives new labels more or fewer bytes than the usual share of 1, from now on.
+        """
         members = group_by_label(labels, count)
         feature_rows = None if features is None else as_features(features, count)
         schema, rows = pack_extras(extras, count, self.device)
@@ -272,7 +277,10 @@ class ReplayMemory:
             # Warnings come before the change, because a filter can turn them into errors.
             if new_classes or feature_rows is not None:
                 class_count = len(arena.table) + new_classes
-                quota = self._plan(class_count, shape, schema.nbytes)
+                given = {label: x for label, x in (shares or {}).items() if label in members}
+                quota = self._plan(
+                    class_count, shape, schema.nbytes, given | {**arena.quota.shares}
+                )
                 contents, short = plan_rebuild(
                     arena, members, offer, feature_rows, quota, rng, self._herd_coded
                 )
@@ -327,8 +335,7 @@ class ReplayMemory:
             if shape is None:
                 write = partial(arena.reallocate, size)
             else:
-                class_bytes = size // len(arena.table)
-                quota = plan_quota(class_bytes, shape, self.codec, self.raw_fraction, schema.nbytes)
+                quota = self._plan(len(arena.table), shape, schema.nbytes, arena.quota.shares, size)
                 contents = plan_resize(arena, quota, self._seed)
                 if labels := sorted(arena.emptied(shape, quota, contents)):
                     warn_of_emptying_resize(labels)
@@ -530,9 +537,18 @@ class ReplayMemory:
     def _budget_for(self, class_count: int) -> int:
         return _total_bytes(self._budget_bytes, self._bytes_per_class, class_count)
 
-    def _plan(self, class_count: int, shape: ImageShape, extra_bytes: int = 0) -> Quota:
-        class_bytes = self._budget_for(class_count) // class_count
-        return plan_quota(class_bytes, shape, self.codec, self._raw_fraction, extra_bytes)
+    def _plan(
+        self,
+        class_count: int,
+        shape: ImageShape,
+        extra_bytes: int = 0,
+        shares: Mapping[int, float] | None = None,
+        size: int | None = None,
+    ) -> Quota:
+        def plan(class_bytes: int) -> Quota:
+            return plan_quota(class_bytes, shape, self.codec, self._raw_fraction, extra_bytes)
+
+        return divide_bytes(size or self._budget_for(class_count), class_count, shares or {}, plan)
 
     def _warn(self, short: list[Shortage], quota: Quota, empty: set[int]) -> None:
         if short:
@@ -569,7 +585,9 @@ class ReplayMemory:
         memory = cls(codec=codec, device=device, **fields["settings"])
         memory._counter = counter
         if shape is not None:
-            quota = memory._plan(len(classes), shape, schema.nbytes)
+            quota = memory._plan(
+                len(classes), shape, schema.nbytes, unpack_shares(tensors, classes)
+            )
             fill_arena(memory._arena, exemplars, quota, memory._budget_for(len(classes)))
         return memory
 

@@ -83,7 +83,7 @@ class _Class:
         self._overhead = self._extra_bytes + (OFFSET_BYTES if self._code_bytes is None else 0)
 
         _, raw, coded, seen, tested, passed, _ = self.entry
-        quota = arena.quota
+        quota = self._quota = arena.quota.of(self.entry[LABEL])
         self.raw_places, left = choose_raw(members, raw, seen, quota.raw, rng)
         self.entry[RAW], self.entry[SEEN] = raw + len(members) - len(left), seen + len(members)
         counts, used = (coded, tested, passed), sum(self._lengths[ENDS:])
@@ -165,7 +165,7 @@ class _Class:
 
     def _has_places_for(self, kept: list[NewCode]) -> bool:
         places = (self._starts[CODE_EXTRAS] - self._starts[ENDS]) // OFFSET_BYTES
-        free = self._starts[ENDS] + self._arena.quota.room - self._starts[CODES]
+        free = self._starts[ENDS] + self._quota.room - self._starts[CODES]
         needed = self._lengths[CODES] + sum(len(code.data) for code in kept)
         return self.entry[CODED] + len(kept) <= places and needed <= free
 
@@ -188,7 +188,7 @@ class _Class:
         sizes = np.concatenate([part[0] for part in parts])
         if places := len(sizes):
             usual_cost = sizes[-_RECENT_CODES:].mean() + self._overhead
-            places += int((self._arena.quota.room - self.reservoir.used) / usual_cost)
+            places += int((self._quota.room - self.reservoir.used) / usual_cost)
         self._starts[CODE_EXTRAS] = self._starts[ENDS] + places * OFFSET_BYTES
         self._starts[CODES] = self._starts[ENDS] + places * self._overhead
         self._lengths[ENDS:] = 0, 0, 0

@@ -12,17 +12,18 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._seeds import derive_seed, seeded
 from tdmer.experiment._settings import Settings
 from tdmer.experiment._store import Checkpoint, Lineage
-from tdmer.learners import LEARNERS, Learner, Setup, Task
+from tdmer.learners import Learner, Setup, Task
 from tdmer.models import TIMM_PREFIX, Stem, find_backbone, timm_normalisation
 from tdmer.ops import Batch, ImageShape, image_shape
 
 
 @dataclass(frozen=True)
 class Network:
-    """How to build the learner. Each field except `arguments` is the setting of its name."""
+    """How to build the learner. From `learner` on, each field is the setting of its name."""
 
-    learner: str
+    learner_type: type[Learner]
     arguments: dict[str, Any]
+    learner: str
     backbone: str
     stem: Stem | None  # None for a backbone without a choice
     pretrained: bool
@@ -30,7 +31,9 @@ class Network:
 
     @classmethod
     def of(cls, settings: Settings) -> "Network":
-        return settings.part(cls, arguments=settings.learner_arguments())
+        return settings.part(
+            cls, learner_type=settings.learner_type(), arguments=settings.learner_arguments()
+        )
 
     def build(self, lineage: Lineage, device: torch.device) -> Learner:
         shape = lineage.image_shape
@@ -45,7 +48,7 @@ class Network:
         setup = Setup(make_backbone, shape, lineage.dataset, lineage.planned_classes)
         try:
             with seeded(derive_seed(self.seed, "model"), device):
-                return LEARNERS[self.learner](setup, **self.arguments)
+                return self.learner_type(setup, **self.arguments)
         except ValueError as error:
             raise SettingsError(str(error)) from error
 

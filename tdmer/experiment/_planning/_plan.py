@@ -13,6 +13,7 @@ from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._planning._compression import Compression
 from tdmer.experiment._planning._network import Network
 from tdmer.experiment._planning._recipe import Recipe
+from tdmer.experiment._planning._refusals import check_stage
 from tdmer.experiment._planning._tasks import as_learner_sees, held_out_count
 from tdmer.experiment._settings import Budget, Settings
 from tdmer.experiment._store import Inventory, Lineage
@@ -46,6 +47,7 @@ class Plan:
     inventory: Inventory
     lineage: Lineage
     tasks: list[Task]
+    class_sizes: list[int]  # by label, the training images that the learner does not forgo
     network: Network
     recipe: Recipe
     training: Training
@@ -100,6 +102,7 @@ class Plan:
         stages = self.recipe.apply(learner.stages(self.for_learner(task)))
         for stage in stages:
             require_known("pool", stage.pool, POOLS)
+            check_stage(stage, self.compression, self.map_shape is not None)
             if stage.pool == "memory" and self.stores_maps and not self.on_maps(task):
                 raise SettingsError(
                     f"the stage {stage.name!r} trains on images, but the memory holds feature "
@@ -149,7 +152,7 @@ class Plan:
                 class_bytes, compression.shape, compression.codec, compression.raw_fraction, extra
             )
             raw, coded = quota.raw, int(quota.room / (compression.code_bytes + extra))
-        sizes = self.inventory.class_sizes[:classes]
+        sizes = self.class_sizes[:classes]
         return [(min(size, raw), min(max(0, size - raw), coded)) for size in sizes]
 
     def forward_passes(self, task: Task) -> tuple[int, int]:

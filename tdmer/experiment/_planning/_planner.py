@@ -27,6 +27,7 @@ from tdmer.experiment._planning._compression import (
     read_sample,
     stores_maps,
 )
+from tdmer.experiment._planning._exchange import exchange_images
 from tdmer.experiment._planning._fingerprint import check_unchanged, take_fingerprint
 from tdmer.experiment._planning._machine import best_precision, default_workers, find_device
 from tdmer.experiment._planning._network import (
@@ -120,6 +121,10 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
 
     tasks_done = max(tasks_done, len(lineage.inherited))
     dataset, inventory, tasks, changes = _read_tasks(draft, budget, tasks_done)
+    sizes = inventory.class_sizes
+    if budget is not None:
+        tasks, budget, forgone = exchange_images(learner, tasks, budget, image_bytes)
+        sizes = [size - lost for size, lost in zip(sizes, forgone, strict=True)]
     # A resumed run may have lost its first task's images, so the next task's are the sample.
     labels = [x for task in tasks[tasks_done:][:1] for x in (*task.revisited, *task.labels)]
     sample = cache(lambda: read_sample(dataset, [order[label] for label in labels]))
@@ -127,10 +132,10 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
     if map_shape is not None and stores_maps(settings):
         shape, sample = map_shape, cache(lambda: torch.zeros(1, *map_shape))
         if settings.codec == AUTO:
-            chosen = choose_for_maps(settings, inventory.class_sizes, budget, shape)
+            chosen = choose_for_maps(settings, sizes, budget, shape)
             settings = fill_codec_defaults(chosen)
     if is_new:
-        needed = needed_ratio(inventory.class_sizes, image_bytes, budget)
+        needed = needed_ratio(sizes, image_bytes, budget)
         settings = choose_codec(settings, needed, sample)
     compression = Compression.of(settings, shape, sample if labels else None)
     check_combination(learner, settings, compression.codec)
@@ -143,6 +148,7 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         inventory=inventory,
         lineage=lineage,
         tasks=tasks,
+        class_sizes=sizes,
         network=network,
         recipe=settings.part(Recipe),
         training=_training(settings),
@@ -154,6 +160,8 @@ def complete_plan(draft: Draft, tasks_done: int = 0) -> Plan:
         workers=draft.options.workers,
         warnings=(*warnings, *changes) if draft.processes.leads else (),
     )
+    if network.learner_type is not LEARNERS[settings.learner]:
+        plan.stages(learner, tasks[0])  # only to check that the added methods suit the learner
     if budget is not None and is_new:
         raw_bytes = compression.codec._raw_bytes(shape)
         exemplar_bytes = min(compression.code_bytes, raw_bytes) + plan.extra_bytes

@@ -1,7 +1,8 @@
 """The memory's budget, as the user states it."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from tdmer.experiment._errors import SettingsError
@@ -18,6 +19,7 @@ class Budget:
 
     nbytes: int
     per_class: bool
+    added: Mapping[int, int] = field(default_factory=dict)  # to the total, by the classes stored
 
     @classmethod
     def of(cls, settings: Settings, image_bytes: int) -> "Budget":
@@ -29,7 +31,11 @@ class Budget:
 
     def class_bytes(self, classes: int) -> int:
         """The bytes of each class, when the memory holds this many classes."""
-        return self.nbytes if self.per_class else self.nbytes // classes
+        return self.size(classes) // (1 if self.per_class else classes)
+
+    def size(self, classes: int) -> int:
+        """`nbytes`, with what forgone images add when the memory holds this many classes."""
+        return self.nbytes + self.added.get(classes, 0) // (classes if self.per_class else 1)
 
 
 def parse_size(size: int | str, image_bytes: int) -> int:

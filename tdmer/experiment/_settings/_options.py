@@ -14,9 +14,10 @@ from typing import Any
 
 from tdmer.codecs import BUILT_IN_CODECS, CODECS, Codec
 from tdmer.experiment._errors import SettingsError, require_known
+from tdmer.experiment._settings._addons import learner_type
 from tdmer.experiment._settings._declaration import TYPE_NAMES, Role
 from tdmer.experiment._settings._schema import CODEC_OPTIONS, DECLARATIONS, Schema, names_with
-from tdmer.learners import LEARNERS, Learner
+from tdmer.learners import ADDONS, LEARNERS, Learner
 
 
 def parse_options(texts: Sequence[str]) -> dict[str, object]:
@@ -53,7 +54,7 @@ def resolve_options(settings: Schema) -> dict[str, object] | None:
     The defaults of the learner and of a user's codec are included, because their code may change.
     """
     codec = CODECS.get(settings.codec)
-    learner_options = options_of(LEARNERS[settings.learner])
+    learner_options = options_of(learner_type(vars(settings)))
     codec_options = options_of(codec) if codec else {}
     if shared := learner_options.keys() & codec_options.keys():
         raise SettingsError(
@@ -122,7 +123,7 @@ def _report_unused(name: str, settings: Schema) -> None:
 
     A warning lets one settings file serve both a method and its baseline.
     """
-    owners = (*LEARNERS.values(), *CODECS.values())
+    owners = (*LEARNERS.values(), *ADDONS.values(), *CODECS.values())
     known = sorted({option for owner in owners for option in options_of(owner)})
     if name not in known and name in DECLARATIONS:
         raise SettingsError(f"{name} is a setting, not an option; give --{name.replace('_', '-')}")

@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast
 from tdmer.codecs import CODECS, Codec, make_codec
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import run_folder, user_path
+from tdmer.experiment._settings._addons import learner_type
 from tdmer.experiment._settings._declaration import Role, checked
 from tdmer.experiment._settings._options import arguments_of, options_of, resolve_options
 from tdmer.experiment._settings._schema import AUTO, DECLARATIONS, LARGEST_SEED, Schema, names_with
-from tdmer.learners import LEARNERS, usual_settings
+from tdmer.learners import LEARNERS, Learner, usual_settings
 
 _IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
 _TOO_MANY_DIGITS = 99  # `int` raises for very long text
@@ -43,7 +44,7 @@ class Settings(Schema):
         if self.from_run is not None:  # one spelling, so that the run resumes however it is typed
             put("from_run", str(run_folder(self.from_run)))
 
-        for name, value in usual_settings(LEARNERS[self.learner]).items():
+        for name, value in usual_settings(self.learner_type()).items():
             if getattr(self, name) in (None, AUTO):
                 put(name, value)
 
@@ -61,9 +62,13 @@ class Settings(Schema):
         unrecorded = names_with(Role.UNRECORDED)
         return {name: value for name, value in asdict(self).items() if name not in unrecorded}
 
+    def learner_type(self) -> type[Learner]:
+        """The learner's class, with any methods that the settings add to it."""
+        return learner_type(vars(self))
+
     def learner_arguments(self) -> dict[str, Any]:
         """The keywords for the learner's constructor."""
-        return arguments_of(LEARNERS[self.learner], self)
+        return arguments_of(self.learner_type(), self)
 
     def make_codec(self) -> Codec:
         """The codec. An option that the settings do not give keeps the codec's default."""

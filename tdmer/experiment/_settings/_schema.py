@@ -24,6 +24,7 @@ _CODEC_OPTION = _STORAGE | Role.CODEC_OPTION | Role.DECODING
 _NEEDS_CODES = Role.NEEDS_CODES | Role.AFTER_FIRST_TASK
 _NETWORK_OPTION = Role.LEARNER_OPTION | Role.FIXED
 _SCHEDULE = Role.SCHEDULE | Role.ADDED_LATER
+_ADDON = Role.FIXED | Role.ADDED_LATER  # a method that is mixed into the learner
 
 
 class _CodecNames(Collection[str]):
@@ -230,6 +231,15 @@ class Schema:
         _STORAGE,
         usual=False,
         earlier=False,
+    )
+    rmm: bool = setting(
+        False, "Memory", "Trade new images for exemplars, and favour hard classes (RMM)", _ADDON
+    )
+    duplets: bool = setting(
+        False, "Memory", "Train on each new image beside its decoded copy (MECIL)", _ADDON
+    )
+    mnemonics: bool = setting(
+        False, "Memory", "Optimise the pixels of the raw exemplars (Mnemonics)", _ADDON
     )
     left_to_auto: list | None = setting(
         None, None, "The settings that --codec auto chose", Role.NO_EFFECT | Role.AFTER_FIRST_TASK

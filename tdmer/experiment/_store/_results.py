@@ -1,6 +1,6 @@
 """What a run measures after each task, as checkpoints and results.json hold it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 FORMAT = 1
@@ -36,6 +36,7 @@ class TaskResult:
     seconds: float
     accuracy: dict[str, Accuracy]  # by classifier
     multiply_adds: int | None = None  # None if an older release trained the task
+    measurements: dict[str, float] = field(default_factory=dict)  # the learner's own
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TaskResult":
@@ -44,7 +45,8 @@ class TaskResult:
 
     def to_json(self) -> dict[str, Any]:
         """Avoids `asdict`, which would copy the confusion matrix in every checkpoint."""
-        return vars(self) | {"accuracy": {name: vars(x) for name, x in self.accuracy.items()}}
+        fields = {name: x for name, x in vars(self).items() if name != "measurements" or x}
+        return fields | {"accuracy": {name: vars(x) for name, x in self.accuracy.items()}}
 
     def without_confusion(self) -> "TaskResult":
         accuracy = {name: replace(a, confusion=None) for name, a in self.accuracy.items()}

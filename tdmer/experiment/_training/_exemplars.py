@@ -1,5 +1,6 @@
 """Adds a task's images to the memory, with their features and extras from the network."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -25,6 +26,7 @@ def add_exemplars(
     inputs: TaskImages,
     memory: ReplayMemory,
     processes: ProcessGroup,
+    shares: Mapping[int, float],
 ) -> ReplayMemory:
     """Return the memory with the task's exemplars added.
 
@@ -44,13 +46,22 @@ def add_exemplars(
             codec = _best_candidate(plan, learner, new, features)
             memory = cast(ReplayMemory, plan.new_memory(codec))
         herded = features if learner.herds_exemplars else None
-        new.add_to(memory, herded, box_finder(memory.codec, learner, transform), extras)
+        fit_budget(plan, memory, task.seen_classes)
+        new.add_to(memory, herded, box_finder(memory.codec, learner, transform), extras, shares)
         return memory._to_record() if processes.size > 1 else None
 
     record = processes.from_leader(choose)
     if processes.leads:
         return memory
     return ReplayMemory._from_record(cast(Record, record), plan.device)
+
+
+def fit_budget(plan: Plan, memory: ReplayMemory, classes: int) -> None:
+    """Give the memory its size for this many classes, which varies if images are forgone."""
+    if (budget := plan.budget) is not None and budget.added:
+        memory.resize(
+            **{"bytes_per_class" if budget.per_class else "budget_bytes": budget.size(classes)}
+        )
 
 
 def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:

@@ -71,7 +71,7 @@ def first_task_key(
         tensors.append(new.images)
     else:
         tensors.append(new.read(np.arange(0, len(new), len(new) // _STREAMED_SAMPLE + 1)))
-    is_plain = stage.loss is first_task_loss and stage.mix is None
+    is_plain = stage.loss is first_task_loss and stage.mix is stage.after_epoch is None
     if (
         is_plain
         and type(stage.network) in (Classifier, ExpandingClassifier)

@@ -54,7 +54,8 @@ class StageTrainer:
         weights = torch.tensor([1.0, training.lambda1, training.lambda2], device=device)
         self._objective = partial(_Objective, stage, self._parameters, weights, training.precision)
         objective = self._objective(sync_bn=training.sync_bn and processes.size > 1)
-        if training.compile:
+        has_fixed_shapes = not stage.paired  # the number of new images differs between batches
+        if training.compile and has_fixed_shapes:
             torch.compiler.reset()  # or the earlier stages would use up its limit of variants
             objective.compile(dynamic=False)
         shared = DistributedDataParallel(objective) if processes.size > 1 else objective
@@ -63,7 +64,7 @@ class StageTrainer:
         self._update = partial(_update, shared, self.optimizer)
         self._graphed = None
         on_trial = training.cuda_graphs is None and device.type == "cuda" and processes.size == 1
-        if training.cuda_graphs or on_trial:
+        if (training.cuda_graphs or on_trial) and has_fixed_shapes:
             self._graphed = GraphedUpdates(
                 self._update, self.optimizer, stage.network, device, on_trial
             )

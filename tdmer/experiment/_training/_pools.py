@@ -36,6 +36,19 @@ def open_labels(
     return open_images(split, classes, labels.start, plan.device, stream=stream, workers=workers)
 
 
+def without_forgone(plan: Plan, task: Task, images: TaskImages) -> TaskImages:
+    """Keep a random choice of as many of each new class's images as the task's sizes say."""
+    if plan.budget is None or not plan.budget.added:
+        return images
+    seed = derive_seed(plan.training.seed, task.index, "forgone")
+    generator, labels = torch.Generator().manual_seed(seed), images.labels.cpu()
+    forgone = [torch.empty(0, dtype=torch.int64)]
+    for label, kept in zip(task.labels, task.class_sizes, strict=True):
+        rows = (labels == label).nonzero()[:, 0]
+        forgone.append(rows[torch.randperm(len(rows), generator=generator)[kept:]])
+    return images.without(torch.cat(forgone))
+
+
 def make_pool(
     plan: Plan,
     task: Task,
@@ -70,17 +83,19 @@ class TaskPools:
         self._plan, self._task, self._learner = plan, task, learner
         self._new, self._memory = new, memory
         self._codec = plan.compression.codec if memory is None else memory.codec
-        wanted = max((stage.held_out for stage in plan.stages(learner, task)), default=0)
+        stages = plan.stages(learner, task)
+        self._has_pairs = any(stage.paired for stage in stages)
+        wanted = max((stage.held_out for stage in stages), default=0)
         self.holds_out = wanted > 0
         self._held_exemplars, self._held_new = self._choose_held_out(wanted)
         self.trained = new.without(self._held_new) if self.holds_out else new  # the mixed pool's
 
     @cached_property
     def adaptation(self) -> Adaptation | None:
-        """How each epoch adds or substitutes decoded new images. None if it does neither."""
+        """How each epoch adds or substitutes decoded new images. None if it decodes none."""
         copies = min(self._plan.adaptive_copies(self._task), len(self.trained))
         replaced = round(self._plan.compression.decoded_share * len(self.trained))
-        if self._codec.lossless or not (copies or replaced):
+        if self._codec.lossless or not (copies or replaced or self._has_pairs):
             return None
         if self._plan.stores_maps and not self._plan.on_maps(self._task):
             return None
@@ -104,13 +119,28 @@ class TaskPools:
         if self._memory is None or not len(self._held_exemplars):
             return self._like_new(images, labels)
         old_images, old_labels, kinds = self._memory.batch(self._held_exemplars)
-        # `totals` rises by one at each new image to decode, so these images are evenly spread.
-        totals = (torch.arange(len(images) + 1) * int((kinds != KIND_RAW).sum())) // len(kinds)
-        if len(decoded := totals.diff().nonzero()[:, 0].to(device)):
-            images[decoded] = self._adapt().round_trip(images[decoded], labels[decoded])
+        self._decode_share(images, labels, int((kinds != KIND_RAW).sum()), len(kinds))
         return self._like_new(
             torch.cat([old_images, images]).contiguous(), torch.cat([old_labels, labels])
         )
+
+    def balanced(self) -> Pool:
+        """The exemplars, and new images that match an old class in number and in compression.
+
+        The new images are drawn from torch's global generator.
+        """
+        task, new, device = self._task, self.trained, self._plan.device
+        if not (stored := sum(map(sum, task.exemplars.values()))):
+            return self.mixed()
+        coded = sum(count for _, count in task.exemplars.values())
+        all_labels, count = new.labels.cpu(), max(1, round(stored / len(task.exemplars)))
+        classes = [(all_labels == label).nonzero()[:, 0] for label in all_labels.unique()]
+        chosen = torch.cat([rows[torch.randperm(len(rows))[:count]] for rows in classes])
+        images, labels = new.read(chosen.numpy()).to(device), all_labels[chosen].to(device)
+        self._decode_share(images, labels, coded, stored)
+        left_out = self._held_exemplars if self.holds_out else None
+        sample = ResidentImages(images, labels)
+        return make_pool(self._plan, task, sample, self._memory, left_out=left_out)
 
     def sample_as_trained(self, count: int) -> tuple[Tensor, TaskImages] | None:
         """The positions of up to `count` new images, and those images as the mixed pool has them.
@@ -129,6 +159,13 @@ class TaskPools:
         part = slice(math.ceil(share * len(images)))
         images[part] = self._adapt().round_trip(images[part], labels[part])
         return chosen, self._like_new(images, labels)
+
+    def _decode_share(self, images: Tensor, labels: Tensor, part: int, whole: int) -> None:
+        """Pass `part` in `whole` of the images through the codec, in place."""
+        # `totals` rises by one at each new image to decode, so these images are evenly spread.
+        totals = torch.arange(len(images) + 1) * part // whole
+        if len(decoded := totals.diff().nonzero()[:, 0].to(images.device)):
+            images[decoded] = self._adapt().round_trip(images[decoded], labels[decoded])
 
     def _like_new(self, values: Tensor, labels: Tensor) -> TaskImages:
         is_maps = isinstance(self._new, TaskMaps)

@@ -1,16 +1,19 @@
 """A run: the tasks in turn, each trained, added to the memory and scored."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from tdmer.codecs import Record
 from tdmer.data import Pool, Shard, TaskImages, TaskMaps, Workers
+from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning import Plan, grow, load_weights
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._seeds import derive_seed, seeded
@@ -23,17 +26,21 @@ from tdmer.experiment._store import (
     restore_optimizer,
 )
 from tdmer.experiment._training._evaluation import evaluate, normalised
-from tdmer.experiment._training._exemplars import add_exemplars
+from tdmer.experiment._training._exemplars import add_exemplars, fit_budget
 from tdmer.experiment._training._first_tasks import FirstTasks, first_task_key
 from tdmer.experiment._training._forward import frozen_parts_in
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
-from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels
+from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels, without_forgone
+from tdmer.experiment._training._revision import revised_pixels
+from tdmer.experiment._training._sampler import PoolSampler
 from tdmer.experiment._training._summary import collect_results
 from tdmer.experiment._training._work import Effort, metered
-from tdmer.learners import Stage, Task
-from tdmer.memory import ReplayMemory
+from tdmer.learners import EpochEnd, Learner, Stage, Task, overrides
+from tdmer.memory import ReplayMemory, overwrite_raw
+
+T = TypeVar("T")
 
 _COMPARED_MAPS = 128
 _PASSES_A_STEP = 3  # a training step costs about as much as three forward passes
@@ -89,6 +96,8 @@ class Run:
         position = self._resume_at[0] if self._resume_at else None
         self._effort = Effort(position.updates, position.multiply_adds) if position else Effort()
         self._task_started = time.monotonic() - (position.seconds if position else 0)
+        if position is None and self.memory:  # with --from, it was sized for another next task
+            fit_budget(self.plan, self.memory, self._current_task().old_classes)
         task = self._current_task()
         if position is None:
             self._grow(task)
@@ -121,6 +130,7 @@ class Run:
             range(task.seen_classes) if learner.keeps_all_data or task.revisited else task.labels
         )
         images = open_labels(plan, plan.dataset.train, labels, labels, self._workers)
+        images = without_forgone(plan, task, images)
         inputs = self._as_inputs(task, images, is_counted=not is_resumed)
         new = inputs if plan.stores_maps else images  # the kind that the memory holds
         if not is_resumed and task.new_classes:
@@ -136,13 +146,32 @@ class Run:
             self._compare(task, pools, inputs)
         self._call_hook(learner.finish, task, inputs)
         if (memory := self.memory) is not None:
+            shares = self._exemplar_shares(task, inputs)
             if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
                 new = inputs = self._maps(images, Shard())
             with self._counting():
                 self.memory = add_exemplars(
-                    plan, task, learner, new, inputs, memory, self.processes
+                    plan, task, learner, new, inputs, memory, self.processes, shares
                 )
+            self._revise_exemplars(task, new, self.memory)
             self.monitor.passes_finished(plan.forward_passes(task)[0] // _PASSES_A_STEP)
+
+    def _exemplar_shares(self, task: Task, inputs: TaskImages) -> dict[int, float]:
+        if not (task.new_classes and overrides(self.learner, Learner.exemplar_shares)):
+            return {}
+        shares = [float(x) for x in self._call_hook(self.learner.exemplar_shares, task, inputs)]
+        if len(shares) != task.new_classes or not all(0 < x < math.inf for x in shares):
+            raise SettingsError(
+                "the learner's exemplar_shares must give a positive number for each of the "
+                f"{task.new_classes} new classes, not {shares}"
+            )
+        return dict(zip(task.labels, shares, strict=True))
+
+    def _revise_exemplars(self, task: Task, new: TaskImages, memory: ReplayMemory) -> None:
+        if task.new_classes and overrides(self.learner, Learner.revise_exemplars):
+            seen = self.plan.for_learner(task)
+            revise = partial(revised_pixels, self.plan, seen, self.learner, new, memory)
+            overwrite_raw(memory, task.labels, self._as_hook(revise, task.index, "revision"))
 
     def _as_inputs(self, task: Task, new: TaskImages, is_counted: bool = True) -> TaskImages:
         """What the learner's hooks get: the images, or their maps once its front is frozen."""
@@ -170,7 +199,7 @@ class Run:
         pool = pools.mixed()
 
         def train() -> Effort:
-            self._train(task, stages, pool)
+            self._train(task, stages, pool, pools.balanced)
             return self._effort
 
         if self._first_tasks is None or not may_share or len(stages) > 1:
@@ -183,18 +212,22 @@ class Run:
         self._effort = self._first_tasks.train_once(key, self.learner, train)
         self.monitor.work_planned(self._remaining_work(skipped_stages=1))
 
-    def _call_hook(self, hook: Callable[..., None], task: Task, new: TaskImages) -> None:
+    def _call_hook(self, hook: Callable[..., T], task: Task, new: TaskImages) -> T:
         images = partial(normalised, new, self.plan.dataset.test_transform, Shard())
-        self._on_leader(hook, task, images)
+        return self._on_leader(hook, task, images)
 
-    def _on_leader(self, hook: Callable[..., None], task: Task, *arguments: object) -> None:
-        """Run a learner's hook on the leader, and copy the new state to the other processes."""
-        plan = self.plan
-        seed = derive_seed(plan.training.seed, task.index, hook.__name__)
+    def _on_leader(self, hook: Callable[..., T], task: Task, *arguments: object) -> T:
+        call = partial(hook, self.plan.for_learner(task), *arguments)
+        return self._as_hook(call, task.index, hook.__name__)
+
+    def _as_hook(self, call: Callable[[], T], *place: int | str) -> T:
+        """Run a learner's code on the leader, and copy the new state to the other processes."""
+        seed = derive_seed(self.plan.training.seed, *place)
         self.learner.eval()
-        with torch.no_grad(), seeded(seed, plan.device), self._counting():
-            self.processes.from_leader(lambda: hook(plan.for_learner(task), *arguments))
+        with torch.no_grad(), seeded(seed, self.plan.device), self._counting():
+            result = self.processes.from_leader(call)
         self.processes.copy_from_leader(self.learner)
+        return result
 
     @contextmanager
     def _counting(self) -> Iterator[None]:
@@ -210,12 +243,21 @@ class Run:
             stages = stages[[stage.name for stage in stages].index(self._resume_at[0].stage) :]
         return [stage for stage in stages if pool in (None, stage.pool)]
 
-    def _train(self, task: Task, stages: list[Stage], pool: Pool) -> None:
+    def _train(
+        self,
+        task: Task,
+        stages: list[Stage],
+        pool: Pool,
+        balanced: Callable[[], Pool] | None = None,
+    ) -> None:
+        """`balanced` makes a pool with as many images of each class, if `pool` is not one."""
+        transform = self.plan.dataset.test_transform
+        sampler = PoolSampler(pool, balanced or (lambda: pool), self.memory, transform)
         with frozen_parts_in(self.plan.training.precision, self.learner):
             for stage in stages:
-                self._train_stage(task, stage, pool)
+                self._train_stage(task, stage, pool.paired() if stage.paired else pool, sampler)
 
-    def _train_stage(self, task: Task, stage: Stage, pool: Pool) -> None:
+    def _train_stage(self, task: Task, stage: Stage, pool: Pool, sampler: PoolSampler) -> None:
         plan = self.plan
         self.learner.eval()
         if plan.on_maps(task) and not plan.stores_maps:
@@ -231,6 +273,9 @@ class Run:
         for epoch in range(first_epoch, trainer.epochs):
             self._effort.updates += trainer.train_epoch(epoch, pool, length, self.monitor)
             self._effort.count(epoch_cost)
+            if stage.after_epoch is not None:
+                end = EpochEnd(epoch, trainer.epochs, stage.learning_rate(epoch, 0), sampler)
+                self._as_hook(partial(stage.after_epoch, end), task.index, stage.name, epoch)
             if self.processes.from_leader(self._is_save_due):
                 spent = asdict(self._effort)
                 position = Position(stage.name, epoch + 1, seconds=self._task_seconds(), **spent)
@@ -265,6 +310,7 @@ class Run:
             parameters=self.learner.parameter_count(),
             seconds=self._task_seconds(),
             accuracy=accuracy,
+            measurements={name: float(x) for name, x in self.learner.task_measurements().items()},
             **asdict(self._effort),
         )
 

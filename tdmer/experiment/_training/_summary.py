@@ -65,7 +65,7 @@ def collect_results(
         scored = all(name in task.accuracy for task in tasks)
         history = [task.accuracy[name] for task in tasks] if scored else None
         results[name] = history and summarise(history, len(plan.lineage.inherited))
-    results["tasks"] = [asdict(replace(task, accuracy={})) for task in tasks]
+    results["tasks"] = [replace(task, accuracy={}).to_json() for task in tasks]
     for task in results["tasks"]:
         del task["accuracy"]
     return results

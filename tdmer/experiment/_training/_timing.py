@@ -70,7 +70,8 @@ def _rates(plan: Plan, learner: Learner, task: Task) -> tuple[float, float, floa
             trainer = StageTrainer(task, stage, training, plan.device, ProcessGroup())
             stage.network.train()
             step = partial(trainer.step, total=training.batch_size)
-            seconds += _images(plan, task, stage) * _seconds_an_image(plan, task, step)
+            rate = _seconds_an_image(plan, task, step, stage.paired)
+            seconds += _images(plan, task, stage) * rate
     halves = learner.eval().halves()
     scoring = _seconds_to_infer(plan, network_for(learner, True), plan.map_shape)
     front = _seconds_to_infer(plan, halves.front, None) if halves else 0.0
@@ -88,7 +89,9 @@ def _seconds_to_infer(plan: Plan, network: nn.Module, map_shape: ImageShape | No
     return _seconds_an_image(plan, plan.tasks[0], step)
 
 
-def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -> float:
+def _seconds_an_image(
+    plan: Plan, task: Task, step: Callable[[Batch], object], is_paired: bool = False
+) -> float:
     """The seconds per image in a whole batch.
 
     A step also has a fixed cost, so this times two batch sizes and extends the line through them.
@@ -101,6 +104,7 @@ def _seconds_an_image(plan: Plan, task: Task, step: Callable[[Batch], object]) -
         if plan.stores_maps and plan.on_maps(task):
             images = TaskMaps(torch.rand(size, *plan.compression.shape), images.labels)
         pool, times = make_pool(plan, task, images, None), []
+        pool = pool.paired() if is_paired else pool
         for _ in range(2):  # the first one warms up
             start = time.perf_counter()
             step(next(pool.epoch(size, size, torch.Generator())))

@@ -1,0 +1,28 @@
+"""What the trainer may do to a memory, beyond its public methods."""
+
+import copy
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from tdmer.codecs import Codec
+from tdmer.memory._replay import ReplayMemory
+
+
+def overwrite_raw(memory: ReplayMemory, labels: Iterable[int], images: Tensor) -> None:
+    """Replace the pixels of all these classes' raw exemplars, in the order of their positions."""
+    with memory._locks.change, memory._locks.writing():
+        arena, shape = memory._arena, memory.image_shape
+        assert shape is not None
+        rows = sorted(arena.rows[label] for label in labels if label in arena.rows)
+        stored = [arena.read(row, shape).raw for row in rows]
+        for target, part in zip(stored, images.split(list(map(len, stored))), strict=True):
+            target.copy_(part.flatten(1))
+
+
+def decoded_by(memory: ReplayMemory, codec: Codec) -> ReplayMemory:
+    """A view in which another codec reads the codes. It is valid until the memory changes."""
+    view = object.__new__(ReplayMemory)
+    vars(view).update(vars(memory), _arena=copy.copy(memory._arena))
+    view._arena.codec = codec
+    return view
