@@ -13,7 +13,7 @@ from torch import Tensor
 from tdmer._report._comparable import key
 from tdmer._report._groups import Group
 from tdmer._report._runs import FinishedRun, at_home
-from tdmer.codecs import CODECS, Codec, compress, image_codecs, make_codec
+from tdmer.codecs import CODECS, Codec, compress, make_codec
 from tdmer.data import DATASETS, DOWNLOAD_FOLDER, LAYOUT_OPTIONS, DataError, DataOptions
 from tdmer.experiment import RunFolder
 from tdmer.memory import ReplayMemory
@@ -50,7 +50,7 @@ class Galleries:
         if not group.is_compressed:
             return Gallery("These runs compress nothing, so there are no reconstructions.", [])
         runs, reasons = list(group.runs.values()), []
-        if runs[0].config["codec"] in CODECS.keys() - image_codecs().keys():
+        if (codec := CODECS.get(runs[0].config["codec"])) and codec._stores_maps:
             return Gallery("These runs store feature maps, so there are no pictures to show.", [])
         for run in runs:
             try:

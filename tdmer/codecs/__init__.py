@@ -29,6 +29,7 @@ from tdmer.codecs._files import (
 from tdmer.codecs._float_cp import FloatCP
 from tdmer.codecs._jpeg import JPEG
 from tdmer.codecs._packed import OFFSET_BYTES, Packed, gather_spans
+from tdmer.codecs._patches import Patches, RestoredPatches
 from tdmer.codecs._ratio import at_ratio, sample_positions
 from tdmer.codecs._raw import Raw
 from tdmer.codecs._registry import BUILT_IN_CODECS, CODECS, image_codecs, make_codec, register_codec

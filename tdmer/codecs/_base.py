@@ -61,12 +61,16 @@ class Codec(ABC):
     _stores_maps: ClassVar[bool] = False
     # Whether `_encode` can use a box around each image's subject.
     _wants_boxes: ClassVar[bool] = False
+    # Whether it needs a run's network, so that `tdmer compress` and the adapters do not offer it.
+    _only_in_runs: ClassVar[bool] = False
     # Whether `_encode` copies the images to the CPU, so that a caller had best leave them there.
     _encodes_on_host: ClassVar[bool] = False
     # Whether codes have one size, and `_decode` runs on their device without waiting for it.
     _decodes_on_device: ClassVar[bool] = False
     # A run's limit on a code's relative error, unless the user gives one.
     _usual_max_error: ClassVar[float | None] = None
+    # A run's other settings, unless the user or the learner gives them.
+    _usual_settings: ClassVar[tuple[tuple[str, object], ...]] = ()
 
     @classmethod
     def _candidates(cls) -> tuple["Codec", ...]:

@@ -85,6 +85,14 @@ class CIMCam(CIM):
         return images.flatten(2).gather(2, sources).unflatten(2, shape[1:])
 
 
+@dataclass(frozen=True)
+class CIMLearnt(CIMCam):
+    """The codes of `CIMCam`, in a run that learns the activations which find the boxes."""
+
+    name: ClassVar[str] = "cim-learnt"
+    _only_in_runs: ClassVar[bool] = True
+
+
 def _lie_within(boxes: Tensor, shape: ImageShape) -> bool:
     starts, sizes = boxes[:, :2], boxes[:, 2:]
     fits = (starts >= 0) & (sizes >= 1) & (starts + sizes <= boxes.new_tensor(shape[1:]))

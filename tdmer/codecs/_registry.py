@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 from tdmer.codecs._avif import AVIF
 from tdmer.codecs._base import Codec
 from tdmer.codecs._cim import CIM
-from tdmer.codecs._cim_cam import CIMCam
+from tdmer.codecs._cim_cam import CIMCam, CIMLearnt
 from tdmer.codecs._cp import CP
 from tdmer.codecs._custom import CustomCodec
 from tdmer.codecs._downsample import Downsample
 from tdmer.codecs._float_cp import FloatCP
 from tdmer.codecs._jpeg import JPEG
+from tdmer.codecs._patches import Patches
 from tdmer.codecs._raw import Raw
 from tdmer.codecs._sparse_tucker import SparseTucker
 from tdmer.codecs._tensor_ring import TensorRing
@@ -36,17 +37,23 @@ CODECS: dict[str, type[Codec]] = {
     TensorTrain.name: TensorTrain,
     TensorRing.name: TensorRing,
     FloatCP.name: FloatCP,
+    CIMLearnt.name: CIMLearnt,
+    Patches.name: Patches,
 }
 BUILT_IN_CODECS = frozenset(CODECS.values())
 # A plugin may have had one of the newer names first, and so may replace its codec.
-_RESERVED_NAMES = frozenset({*CODECS, "auto"} - {FloatCP.name})
+_RESERVED_NAMES = frozenset({*CODECS, "auto"} - {FloatCP.name, CIMLearnt.name, Patches.name})
 
 C = TypeVar("C", bound=type[CustomCodec])
 
 
 def image_codecs() -> dict[str, type[Codec]]:
-    """The registered codecs that store images, not feature maps."""
-    return {name: codec for name, codec in CODECS.items() if not codec._stores_maps}
+    """The registered codecs that store images, not feature maps, and need no network."""
+    return {
+        name: codec
+        for name, codec in CODECS.items()
+        if not (codec._stores_maps or codec._only_in_runs)
+    }
 
 
 def make_codec(name: str, options: Mapping[str, Any]) -> Codec:

@@ -13,7 +13,6 @@ from tdmer.learners._base import (
     TaskImages,
     first_task_loss,
     overrides,
-    usual_settings,
 )
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk

@@ -215,6 +215,18 @@ class Learner(nn.Module, ABC):
         """The uint8 pixels to store for the new classes' raw exemplars, once they are chosen."""
         return raw.pixels
 
+    def restore_exemplars(self, images: Tensor, known: Tensor) -> Tensor:
+        """Complete normalised images, of which only the pixels of a (N, 1, H, W) mask are known.
+
+        The codec `patches` needs this. It is called for each batch, so it must not use weights
+        that the stage trains.
+        """
+        return images
+
+    def box_network(self) -> nn.Module:
+        """The network whose activation maps give the boxes of `cim-cam` and `cim-learnt`."""
+        return self
+
     def task_measurements(self) -> dict[str, float]:
         """Numbers to record in results.json after each task. They must follow from the state."""
         return {}
@@ -222,12 +234,6 @@ class Learner(nn.Module, ABC):
     def _objection(self, config: Mapping[str, Any]) -> str | None:
         """Why the method makes no sense with a run's final settings, if it does not."""
         return None
-
-
-def usual_settings(learner: type[Learner]) -> dict[str, object]:
-    """The values that a method prefers for a run's settings, with those of its base classes."""
-    bases = reversed(learner.__mro__)
-    return dict(pair for base in bases for pair in vars(base).get("_usual_settings", ()))
 
 
 def overrides(learner: Learner, hook: Callable[..., object]) -> bool:

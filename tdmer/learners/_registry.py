@@ -5,6 +5,7 @@ from collections.abc import Callable
 from inspect import isabstract
 from typing import Any, TypeVar
 
+from tdmer.learners._aanets import AANets
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Learner
 from tdmer.learners._bic import BiC
@@ -20,8 +21,10 @@ from tdmer.learners._gdumb import GDumb
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
 from tdmer.learners._latent import Latent
+from tdmer.learners._learnt_masks import LearntMasks
 from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
+from tdmer.learners._mae_cil import MAECIL
 from tdmer.learners._memo import MEMO
 from tdmer.learners._mnemonics import Mnemonics
 from tdmer.learners._podnet import PODNet
@@ -50,10 +53,15 @@ LEARNERS: dict[str, type[Learner]] = {
 RESERVED_NAMES = frozenset(LEARNERS)
 # A plugin may have had one of the newer names first, and so may replace its learner.
 LEARNERS |= {"brisk": Brisk, "bic": BiC, "der++": DERPlusPlus, "latent": Latent}
-LEARNERS |= {"er-ace": ERACE, "gdumb": GDumb}
+LEARNERS |= {"er-ace": ERACE, "gdumb": GDumb, "aanets": AANets, "mae-cil": MAECIL}
 
 # Methods that are mixed into any learner, by their switch or their codec. Each wraps those below.
-ADDONS: dict[str, Any] = {"rmm": RMM, "duplets": Duplets, "mnemonics": Mnemonics}
+ADDONS: dict[str, Any] = {
+    "rmm": RMM,
+    "duplets": Duplets,
+    "mnemonics": Mnemonics,
+    "cim-learnt": LearntMasks,
+}
 
 L = TypeVar("L", bound=type[Learner])
 

@@ -3,7 +3,12 @@
 The names below are for the other packages of tdmer. They may change in any release.
 """
 
-from tdmer.models._activation_boxes import activation_boxes, has_activation_maps
+from tdmer.models._activation_boxes import (
+    activation_boxes,
+    has_activation_maps,
+    soft_activation_maps,
+)
+from tdmer.models._aggregated import AggregatedStage, aggregated
 from tdmer.models._analytic import IncrementalRidge, RandomExpansion
 from tdmer.models._cifar_resnet import Block, CifarResNet, faster_forward
 from tdmer.models._classifier import (
@@ -13,11 +18,14 @@ from tdmer.models._classifier import (
     Outputs,
     QuickLinear,
     frozen_parts_folded,
+    frozen_parts_unfolded,
 )
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
 from tdmer.models._halves import Halves, check_chain, cut_in_two
+from tdmer.models._masked_transformer import BilateralAutoencoder, MaskedTransformer, high_pass
 from tdmer.models._proxy_classifier import FixedBackbone, MapOutputs, ProxyClassifier
+from tdmer.models._rational import LIKE_RELU, WithRationals, count_relus
 from tdmer.models._registry import TIMM_PREFIX, find_backbone, is_cifar_resnet
 from tdmer.models._staged import StagedBackbone, Stem
 from tdmer.models._steady_norms import SteadyNorms

@@ -1,6 +1,6 @@
 """A box around each image's subject, from the class activation map of its label."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -12,6 +12,7 @@ from tdmer.models._staged import GlobalAveragePool
 
 _THRESHOLD = 0.6
 _BATCH_SIZE = 64
+_FLAT = 1e-8  # keeps a flat soft map from being 0/0
 
 
 def has_activation_maps(network: nn.Module) -> bool:
@@ -33,14 +34,41 @@ def activation_boxes(network: nn.Module, images: Tensor, labels: Tensor) -> Tens
     return boxes
 
 
+def soft_activation_maps(
+    network: nn.Module, images: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The logits, and (N, 1, H, W) maps from 0 to 1. Gradients reach all but the head's rows."""
+    _, rows = _pooled_and_rows(network, images, labels)
+    pooled: list[Tensor] = []
+    with ExitStack() as stack:
+        for pool in filter(_is_pool, network.modules()):
+            stack.enter_context(pool.register_forward_pre_hook(lambda _, x: pooled.append(x[0])))
+        logits = network(images).logits
+    maps = _weighted_sum(pooled, rows)
+    maps = maps - maps.amin((2, 3), keepdim=True)
+    maps = maps / (maps.amax((2, 3), keepdim=True) + _FLAT)
+    return logits, F.interpolate(maps, images.shape[2:], mode="bilinear")
+
+
 def _activation_maps(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """(N, 1, h, w), summed over the branches. Under a linear head, the gradient is its row."""
+    pooled, rows = _pooled_and_rows(network, images, labels)
+    return _weighted_sum([maps.detach().float() for maps in pooled], rows)
+
+
+def _pooled_and_rows(
+    network: nn.Module, images: Tensor, labels: Tensor
+) -> tuple[list[Tensor], Sequence[Tensor]]:
+    """Each branch's last maps, and their gradients. Under a linear head, that is its row."""
     with _watch_pools(network) as pooled, torch.inference_mode(False), torch.enable_grad():
         # Clones, since autograd refuses tensors that were made in inference mode.
         logits = network(images.clone()).logits
         score = logits.gather(1, labels.to(logits.device, torch.int64, copy=True)[:, None]).sum()
-        rows = torch.autograd.grad(score, pooled, materialize_grads=True)
-    products = (maps.detach().float() * row for maps, row in zip(pooled, rows, strict=True))
+        return pooled, torch.autograd.grad(score, pooled, materialize_grads=True)
+
+
+def _weighted_sum(pooled: list[Tensor], rows: Sequence[Tensor]) -> Tensor:
+    """(N, 1, h, w), summed over the channels and the branches."""
+    products = (maps * row for maps, row in zip(pooled, rows, strict=True))
     return torch.stack([product.sum(1, keepdim=True) for product in products]).sum(0)
 
 

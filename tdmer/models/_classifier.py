@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -111,3 +111,13 @@ def frozen_parts_folded(
     finally:
         for part in parts:
             part._stand_in = None
+
+
+@contextmanager
+def frozen_parts_unfolded(owner: nn.Module) -> Iterator[None]:
+    """Meanwhile each Frozen in `owner` runs its own layers, even within `frozen_parts_folded`."""
+    with ExitStack() as stack:
+        for part in (module for module in owner.modules() if isinstance(module, Frozen)):
+            stack.callback(setattr, part, "_stand_in", part._stand_in)
+            part._stand_in = None
+        yield

@@ -78,13 +78,18 @@ class GatedPositionalBlock(_Block):
         self.position.weight[: side**2, 2] = -1
         nn.init.eye_(self.value.weight)
 
-    def forward(self, patches: Tensor) -> Tensor:
+    def forward(self, patches: Tensor, places: Tensor | None = None) -> Tensor:
+        """`places` has the (N, k) numbers of the patches in the grid, if some are missing."""
         x = self.norm(patches)
         query, key, value = (self.by_head(f(x)) for f in (self.query, self.key, self.value))
         # Blending the results, not the weights, lets the content half use a fused kernel.
         by_content = F.scaled_dot_product_attention(query, key, value)
-        weights = self.position(self.offsets).permute(2, 0, 1).softmax(dim=2)
-        by_position = torch.einsum("hqk,nhkd->nhqd", weights, value)
+        if places is None:
+            weights = self.position(self.offsets).permute(2, 0, 1).softmax(dim=2)
+            by_position = torch.einsum("hqk,nhkd->nhqd", weights, value)
+        else:
+            offsets = self.offsets[places[:, :, None], places[:, None]]
+            by_position = self.position(offsets).permute(0, 3, 1, 2).softmax(dim=3) @ value
         gate = self.gate.sigmoid()[:, None, None]
         attended = (1 - gate) * by_content + gate * by_position
         return self.add_branches(patches, attended, (len(patches), 1, 1))

@@ -59,13 +59,21 @@ class TokenTransformer(nn.Module):
             self.divergence_head = self.make_head(classes + 1)
         self.tokens.append(small_parameter(self.width))
         self.heads.append(self.make_head(classes))
-        self.to(self.encoder.positions)
+        self.to(self.task_block.norm.weight)
 
     def make_head(self, outputs: int) -> nn.Module:
         return nn.Sequential(nn.LayerNorm(self.width), nn.Linear(self.width, outputs))
 
+    def front(self) -> nn.Module:
+        """All that comes before the task block."""
+        return self.encoder
+
+    def embeddings(self, images: Tensor) -> Tensor:
+        """(N, tasks, width)."""
+        return self.task_block(torch.stack(list(self.tokens)), self.encoder(images))
+
     def forward(self, images: Tensor) -> TokenOutputs:
-        embeddings = self.task_block(torch.stack(list(self.tokens)), self.encoder(images))
+        embeddings = self.embeddings(images)
         logits = [head(embeddings[:, task]) for task, head in enumerate(self.heads)]
         divergence = self.divergence_head(embeddings[:, -1]) if self.divergence_head else None
         return TokenOutputs(embeddings.flatten(1), torch.cat(logits, dim=1), divergence)

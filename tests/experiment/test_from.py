@@ -21,6 +21,7 @@ from tdmer.experiment._store._folder import RunFolder
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import (
+    ADDED_METHODS,
     Stop,
     StopAtEpoch,
     assert_same_outcome,
@@ -101,6 +102,17 @@ def test_every_learner_takes_new_and_repeated_names(tmp_path, files, learner):
     assert checkpoint.inventory.class_sizes == [60, 60, 40]
     assert all(tensor.isfinite().all() for tensor in checkpoint.learner.values())
     assert load_model(tmp_path / "3").scores(data / "test" / "c" / "2.png").shape == (1, 3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ADDED_METHODS)
+def test_every_added_method_takes_new_and_repeated_names(tmp_path, files, method):
+    first_run(tmp_path / "0", **ADDED_METHODS[method])
+    for number, names in enumerate(["a", "bc", "c"]):
+        data = folder_of(files, tmp_path / names, names)
+        results = teach(tmp_path / str(number), data, tmp_path / str(number + 1))
+    assert [task["classes"] for task in results["tasks"]] == [2, 2, 3, 3]
+    assert all(0 < task["bytes"] <= task["budget_bytes"] for task in results["tasks"])
 
 
 def test_a_repeated_name_adds_exemplars_and_an_old_class_may_be_tested_alone(tmp_path, files):

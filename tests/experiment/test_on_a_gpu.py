@@ -15,6 +15,7 @@ from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
 from tests.conftest import find_backend
 from tests.experiment.tiny import (
+    ADDED_METHODS,
     Stop,
     StopAtEpoch,
     assert_same_outcome,
@@ -33,9 +34,10 @@ LAUNCHES = {
     "foster": 160, "lucir": 215, "podnet": 370, "dytox": 285, "dytox+": 300, "dytox++": 800,
     "acil": 110, "ds-al": 110, "joint": 110, "brisk": 345, "bic": 145, "der++": 130,
     "latent": 130,
-    "er-ace": 135, "gdumb": 165,
+    "er-ace": 135, "gdumb": 165, "aanets": 490, "mae-cil": 2100,
 }  # fmt: skip
 REPLAY_LAUNCHES = 40  # in all, for a streamed step whose update is a graph
+RESTORING_LAUNCHES = 150  # more, where a network completes the exemplars
 FEED_LAUNCHES = 60  # more, for streaming and for another codec
 
 pytestmark = pytest.mark.filterwarnings(
@@ -103,7 +105,17 @@ def test_a_learner_on_streamed_images_in_graphs(tmp_path, learner):
         assert sum("capture" in wait for wait in waits) <= 3
         assert sum(bool(step.waits) for step in steps) <= 3
         if len(steps) > 3:
-            assert min(step.launches for step in steps) <= REPLAY_LAUNCHES
+            restoring = RESTORING_LAUNCHES * (learner == "mae-cil")
+            assert min(step.launches for step in steps) <= REPLAY_LAUNCHES + restoring
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("method", ADDED_METHODS)
+def test_an_added_method_never_waits_within_an_epoch(tmp_path, method, stream):
+    steps = steps_of(tmp_path, stream=stream, cuda_graphs=None, **ADDED_METHODS[method])
+    waits = [wait for step in steps if step.number for wait in step.waits]
+    assert [wait for wait in waits if "_graphs.py" not in wait] == []
 
 
 def test_feature_maps_that_are_clean_raw_and_coded(tmp_path):

@@ -94,7 +94,7 @@ def test_weight_decay_reaches_every_stage_and_changes_nothing_else(learner, deca
     [("sgd", torch.optim.SGD, 0.1, 5e-4), ("adamw", torch.optim.AdamW, 1e-3, 0.01)],
 )
 def test_another_optimizer_brings_its_usual_rate_and_decay(learner, name, kind, rate, decay):
-    usual = {"brisk": "muon", "latent": "adamw"}.get(
+    usual = {"brisk": "muon", "latent": "adamw", "mae-cil": "adamw"}.get(
         learner, "adamw" if "dytox" in learner else "sgd"
     )
     for own in own_stages(learner):

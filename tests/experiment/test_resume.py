@@ -37,7 +37,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("learner", mostly_exhaustive(LEARNERS, but=("icarl", "brisk", "bic")))
 def test_a_break_after_every_epoch_changes_nothing(tmp_path, learner):
-    scale = 0.004 if learner.startswith("dytox") else 0.01
+    scale = 0.004 if learner.startswith(("dytox", "mae-cil")) else 0.01
     settings = {"learner": learner, "batch_size": 64, "epoch_scale": scale}
     run_in(tmp_path / "unbroken", **settings)
     breaks = 0

@@ -11,7 +11,7 @@ import torch
 from tdmer.experiment._store._folder import RunFolder
 from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
-from tests.experiment.tiny import assert_same_outcome, write_patches
+from tests.experiment.tiny import ADDED_METHODS, assert_same_outcome, write_patches
 from tests.experiment.two_processes import SYNCED, state_of
 
 pytestmark = pytest.mark.exhaustive
@@ -52,13 +52,13 @@ def test_with_synced_batch_norm_two_processes_train_as_one(ranks, plan):
     torch.testing.assert_close(floats, {x: alone_tensors[x] for x in floats}, rtol=0.01, atol=2e-3)
 
 
-@pytest.mark.parametrize("learner", [*LEARNERS, "maps"])
+@pytest.mark.parametrize("learner", [*LEARNERS, *ADDED_METHODS, "maps"])
 def test_all_processes_share_one_model_one_memory_and_one_score(ranks, learner):
     (results, tensors), (other_results, other_tensors) = (rank[learner] for rank in ranks)
     assert results == other_results
     torch.testing.assert_close(tensors, other_tensors, rtol=0, atol=0)
     assert [sum(row) for row in results["softmax"]["confusion"]] == [20] * 4
-    assert results["tasks"][-1]["bytes"] <= 24 * 192
+    assert results["tasks"][-1]["bytes"] <= (32 if learner == "rmm" else 24) * 192
 
 
 def test_resuming_needs_only_the_leaders_disk(folder, ranks):

@@ -30,6 +30,13 @@ DEFAULTS = {
     "precision": "fp32",
     "workers": 0,
 }
+ADDED_METHODS = {
+    "rmm": {"rmm": True, "options": {"rmm_exchange": 0.1, "rmm_skew": 0.5}},
+    "duplets": {"duplets": True},
+    "mnemonics": {"mnemonics": True, "options": {"mnemonics_rate": 1000}},
+    "cim-learnt": {"codec": "cim-learnt", "side": 2, "rank": None},
+    "patches": {"learner": "mae-cil", "codec": "patches", "rank": None},
+}
 
 
 def colour_patches(_options=None):
@@ -58,7 +65,7 @@ def write_patches(folder):
 
 
 def tiny_settings(**changes):
-    backbone = None if changes.get("learner", "").startswith("dytox") else "resnet8"
+    backbone = None if changes.get("learner", "").startswith(("dytox", "mae-cil")) else "resnet8"
     return Settings(**DEFAULTS | {"backbone": backbone} | changes)
 
 

@@ -12,7 +12,14 @@ from tdmer.experiment._planning._planner import make_plan
 from tdmer.experiment._processes import join_processes
 from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
-from tests.experiment.tiny import Stop, StopAtEpoch, colour_patches, run_in, tiny_settings
+from tests.experiment.tiny import (
+    ADDED_METHODS,
+    Stop,
+    StopAtEpoch,
+    colour_patches,
+    run_in,
+    tiny_settings,
+)
 
 # Epochs of 88 and of 168 images. In 29s, the first ends with 1, so that one process has none.
 SYNCED = {"sync_bn": True, "batch_size": 29, "classes": 4, "epoch_scale": 0.005}
@@ -31,6 +38,7 @@ def main(folder):
     DATASETS["patches"] = colour_patches
     with join_processes(torch.device("cpu")) as processes:
         runs = {"synced": SYNCED} | {name: ANY_LEARNER | {"learner": name} for name in LEARNERS}
+        runs |= {name: ANY_LEARNER | settings for name, settings in ADDED_METHODS.items()}
         runs["maps"] = ANY_LEARNER | {"learner": "latent", "codec": "float-cp"}
         states = {
             name: state_of(

@@ -1,6 +1,6 @@
 """Combinations of a learner's hooks and a run's settings that make no sense."""
 
-from tdmer.codecs import Codec
+from tdmer.codecs import Codec, Patches
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning._compression import Compression
 from tdmer.experiment._settings import Settings
@@ -36,4 +36,9 @@ def _fault(learner: Learner, settings: Settings, codec: Codec) -> str | None:
         )
     if overrides(learner, Learner.revise_exemplars) and learner.halves() is not None:
         return f"{settings.learner} trains on feature maps, so its exemplars cannot be tuned"
+    if isinstance(codec, Patches) and not overrides(learner, Learner.restore_exemplars):
+        return (
+            f"{codec.name} stores a part of each image, which {settings.learner} cannot restore; "
+            "give --learner mae-cil, or another --codec"
+        )
     return None

@@ -81,10 +81,15 @@ PRESETS: dict[str, Values] = {
 # Changes to a preset that match one learner's published runs, by (preset, learner).
 LEARNER_CHANGES: dict[tuple[str, str], Values] = {
     ("imagenet100-b50-inc10", "memo"): {"stem": "7x7"},
-    **{(name, "podnet"): {"batch_size": 64} for name in PRESETS if name.startswith("imagenet100")},
+    **{
+        (name, learner): {"batch_size": 64}
+        for name in PRESETS
+        if name.startswith("imagenet100")
+        for learner in ("podnet", "aanets")
+    },
     **{
         (f"cifar100-b50-inc{increment}", learner): {"memory": None, "memory_per_class": 20}
         for increment in (10, 5, 2)
-        for learner in ("lucir", "podnet")
+        for learner in ("lucir", "podnet", "aanets")
     },
 }

@@ -10,11 +10,11 @@ from typing import Any, TypeVar, cast
 from tdmer.codecs import CODECS, Codec, make_codec
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import run_folder, user_path
-from tdmer.experiment._settings._addons import learner_type
+from tdmer.experiment._settings._addons import learner_type, usual_settings
 from tdmer.experiment._settings._declaration import Role, checked
 from tdmer.experiment._settings._options import arguments_of, options_of, resolve_options
 from tdmer.experiment._settings._schema import AUTO, DECLARATIONS, LARGEST_SEED, Schema, names_with
-from tdmer.learners import LEARNERS, Learner, usual_settings
+from tdmer.learners import LEARNERS, Learner
 
 _IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
 _TOO_MANY_DIGITS = 99  # `int` raises for very long text
@@ -44,7 +44,7 @@ class Settings(Schema):
         if self.from_run is not None:  # one spelling, so that the run resumes however it is typed
             put("from_run", str(run_folder(self.from_run)))
 
-        for name, value in usual_settings(self.learner_type()).items():
+        for name, value in usual_settings(vars(self)).items():
             if getattr(self, name) in (None, AUTO):
                 put(name, value)
 

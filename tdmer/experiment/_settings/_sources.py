@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._paths import user_path
-from tdmer.experiment._settings._addons import addons_of
+from tdmer.experiment._settings._addons import usual_settings
 from tdmer.experiment._settings._declaration import Role
 from tdmer.experiment._settings._files import parse_toml
 from tdmer.experiment._settings._options import options_of, parse_options
@@ -14,7 +14,7 @@ from tdmer.experiment._settings._presets import LEARNER_CHANGES, PRESETS
 from tdmer.experiment._settings._pycil import read_pycil_settings
 from tdmer.experiment._settings._request import Settings
 from tdmer.experiment._settings._schema import AUTO, CODEC_OPTIONS, DECLARATIONS, names_with
-from tdmer.learners import LEARNERS, Learner, usual_settings
+from tdmer.learners import LEARNERS
 
 # The settings of a group are alternatives. Giving one cancels the whole group of earlier sources.
 _ALTERNATIVES = (names_with(Role.BUDGET), ("ratio", *CODEC_OPTIONS), ("epochs", "epoch_scale"))
@@ -63,11 +63,10 @@ def preset_values(preset: str, given: Mapping[str, object]) -> dict[str, object]
         values |= {"backbone": None, "stem": None}
     if given.get("backbone", "resnet18") != "resnet18":
         values |= {"stem": None}
-    if "codec" in given and given["codec"] != values.get("codec"):
-        values |= dict.fromkeys([*CODEC_OPTIONS, "max_error"])
-    methods = [LEARNERS.get(learner, Learner), *addons_of(given).values()]
-    keeps_none_raw = any(usual_settings(x).get("raw_fraction") == 0 for x in methods)
-    if given.get("codec") == AUTO or keeps_none_raw:
+    usual = usual_settings(given)
+    if "codec" in (wanted := usual | dict(given)) and wanted["codec"] != values.get("codec"):
+        values |= dict.fromkeys([*CODEC_OPTIONS, "max_error"]) | {"codec": wanted["codec"]}
+    if given.get("codec") == AUTO or usual.get("raw_fraction") == 0:
         values |= {"raw_fraction": None}
     return values
 

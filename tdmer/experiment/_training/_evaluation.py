@@ -10,6 +10,7 @@ from tdmer.data import Shard, TaskImages, TaskMaps
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._store import Accuracy
 from tdmer.experiment._training._forward import forward_in
+from tdmer.experiment._training._restoring import as_replayed
 from tdmer.experiment._training._ridge import RidgeHead
 from tdmer.learners import Learner, Task
 from tdmer.memory import ReplayMemory
@@ -131,6 +132,7 @@ def fit_heads(
     learner: Learner, memory: ReplayMemory, transform: Augment, classes: int, nme_raw_only: bool
 ) -> dict[str, NearestMean | RidgeHead]:
     """Fit the nearest-mean and ridge classifiers to the exemplars' features."""
+    memory = as_replayed(memory, learner, transform)
     assert memory.image_shape is not None
     is_maps, parts = memory.codec._stores_maps, []
     network, augment = (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tdmer.codecs import Codec, Record
 from tdmer.data import Shard, TaskImages, TaskMaps
@@ -64,9 +64,10 @@ def fit_budget(plan: Plan, memory: ReplayMemory, classes: int) -> None:
         )
 
 
-def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:
+def box_finder(codec: Codec, learner: Learner, transform: Augment) -> BoxFinder | None:
     def find(images: Tensor, labels: Tensor) -> Tensor:
         """The images may be on the CPU while the network is on a GPU."""
+        network = learner.box_network()
         size, device = batch_size_for(images.shape), next(network.parameters()).device
         inputs = (upload(prepare(x, augment=transform), device) for x in images.split(size))
         batches = zip(inputs, upload(labels, device).split(size), strict=True)

@@ -7,6 +7,7 @@ from tdmer.data import TaskImages
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning import Plan
 from tdmer.experiment._training._pools import make_pool
+from tdmer.experiment._training._restoring import as_replayed, pixel_scaling
 from tdmer.experiment._training._sampler import PoolSampler
 from tdmer.learners import Learner, RawExemplars, Task
 from tdmer.memory import ReplayMemory
@@ -22,10 +23,8 @@ def revised_pixels(
     pixels, labels, _ = memory.batch((is_new & is_raw).nonzero()[:, 0])
 
     transform = plan.dataset.test_transform
-    scale, bias = (
-        torch.tensor(x, device=plan.device)[:, None, None]
-        for x in transform._scale_and_bias(new.shape[0])
-    )
+    memory = as_replayed(memory, learner, transform)
+    scale, bias = pixel_scaling(transform, new.shape[0], plan.device)
     pool = make_pool(plan, task, new, memory, left_out=is_new.nonzero()[:, 0])
     sampler = PoolSampler(pool, lambda: make_pool(plan, task, None, memory), memory, transform)
     revised = learner.revise_exemplars(task, RawExemplars(pixels, labels, scale, bias), sampler)

@@ -33,6 +33,7 @@ from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels, without_forgone
+from tdmer.experiment._training._restoring import as_replayed
 from tdmer.experiment._training._revision import revised_pixels
 from tdmer.experiment._training._sampler import PoolSampler
 from tdmer.experiment._training._summary import collect_results
@@ -107,7 +108,7 @@ class Run:
             self._learn_from_new_images(task, is_resumed=position is not None)
         task = self._current_task()  # now with its new exemplars
         if self.memory and (stages := self._remaining_stages(task, "memory")):
-            self._train(task, stages, make_pool(self.plan, task, None, self.memory))
+            self._train(task, stages, make_pool(self.plan, task, None, self._replayed()))
 
         result = self._score(task)
         # Only the latest task keeps its confusion matrix.
@@ -119,6 +120,11 @@ class Run:
     def _current_task(self) -> Task:
         counts = {} if self.memory is None else self.memory.counts()
         return replace(self.plan.tasks[len(self.finished)], exemplars=counts)
+
+    def _replayed(self) -> ReplayMemory | None:
+        if self.memory is None:
+            return None
+        return as_replayed(self.memory, self.learner, self.plan.dataset.test_transform)
 
     def _grow(self, task: Task) -> None:
         grow(self.learner, task, self.plan.training.seed, self.plan.device)
@@ -135,7 +141,7 @@ class Run:
         new = inputs if plan.stores_maps else images  # the kind that the memory holds
         if not is_resumed and task.new_classes:
             self._call_hook(learner.prepare, task, inputs)
-        pools = TaskPools(plan, task, learner, new, self.memory)
+        pools = TaskPools(plan, task, learner, new, self._replayed())
         if stages := self._remaining_stages(task, "mixed"):
             self._train_mixed(task, stages, pools, may_share=task.index == 0 and not is_resumed)
         if pools.holds_out and len(held_out := pools.held_out()):
@@ -252,7 +258,7 @@ class Run:
     ) -> None:
         """`balanced` makes a pool with as many images of each class, if `pool` is not one."""
         transform = self.plan.dataset.test_transform
-        sampler = PoolSampler(pool, balanced or (lambda: pool), self.memory, transform)
+        sampler = PoolSampler(pool, balanced or (lambda: pool), self._replayed(), transform)
         with frozen_parts_in(self.plan.training.precision, self.learner):
             for stage in stages:
                 self._train_stage(task, stage, pool.paired() if stage.paired else pool, sampler)
