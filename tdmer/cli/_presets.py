@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from tdmer._api import make_table
-from tdmer.experiment import LEARNER_CHANGES, PRESETS, PUBLISHED, Values
+from tdmer.experiment import LEARNER_CHANGES, PRESETS, PUBLISHED, PUBLISHED_RIVALS, Values
 
 
 def print_presets(console: Console) -> None:
@@ -17,6 +17,8 @@ def print_presets(console: Console) -> None:
         for row in PUBLISHED.get(name, []):
             table.add_row(row.learner, _figures(row.raw), _figures(row.cp or ()), row.source)
         console.print(table if table.rows else "")
+        for row in PUBLISHED_RIVALS.get(name, []):
+            console.print(f"--learner {row.learner}: {_figures(row.raw)} in {row.source}")
     console.print(
         "Figures are Avg / Last in percent, as published. Each learner has its own schedule."
     )

@@ -31,6 +31,7 @@ from tdmer.experiment._settings import (
     LEARNER_CHANGES,
     PRESETS,
     PUBLISHED,
+    PUBLISHED_RIVALS,
     Budget,
     Role,
     Settings,

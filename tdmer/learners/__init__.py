@@ -3,6 +3,7 @@
 Only the names in `__all__` are public. The others are for the other packages of tdmer.
 """
 
+from tdmer.learners._aanets import AANets
 from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import (
     POOLS,
@@ -20,14 +21,17 @@ from tdmer.learners._combining import combined
 from tdmer.learners._dark_replay import DERPlusPlus
 from tdmer.learners._der import DER
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
+from tdmer.learners._er_ace import ERACE
 from tdmer.learners._finetune import Finetune
 from tdmer.learners._foster import BOOSTING_BETA, COMPRESSION_BETA, COMPRESSION_SCHEDULE, FOSTER
+from tdmer.learners._gdumb import GDumb
 from tdmer.learners._icarl import ICaRL
 from tdmer.learners._joint import Joint
 from tdmer.learners._latent import Latent
 from tdmer.learners._losses import distillation
 from tdmer.learners._lucir import LUCIR
 from tdmer.learners._lwf import LwF
+from tdmer.learners._mae_cil import MAECIL
 from tdmer.learners._memo import MEMO
 from tdmer.learners._optimizers import CosineAdamW
 from tdmer.learners._overrides import OPTIMIZERS, Overridden, uses_optimizer
@@ -44,10 +48,13 @@ __all__ = [
     "ACIL",
     "DER",
     "DSAL",
+    "ERACE",
     "FOSTER",
     "LUCIR",
+    "MAECIL",
     "MEMO",
     "WA",
+    "AANets",
     "Batch",
     "BiC",
     "Brisk",
@@ -61,6 +68,7 @@ __all__ = [
     "EpochEnd",
     "Finetune",
     "Frozen",
+    "GDumb",
     "Halves",
     "ICaRL",
     "Joint",

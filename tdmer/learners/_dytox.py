@@ -102,7 +102,7 @@ class DyTox(Learner):
         balance = Stage(
             "balance",
             self.model,
-            lambda: self.all_but(self.model.front(), self.model.divergence_head),
+            lambda: self.all_but(self.model.encoder, self.model.divergence_head),
             classification,
             CosineAdamW(20, peak / 10, peak / 10, WEIGHT_DECAY),
             pool="memory",

@@ -24,10 +24,10 @@ class ScaledConvolution(nn.Module):
             1,
         )
         self.register_buffer("kernels", convolution.weight.detach().clone())
-        self.scales = nn.Parameter(torch.ones_like(self.kernels[:, :, :1, :1]))
+        self.scales = nn.Parameter(self.kernels.new_ones(self.kernels.shape[:2]))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return F.conv2d(maps, self.kernels * self.scales, None, *self.geometry)
+        return F.conv2d(maps, self.kernels * self.scales[..., None, None], None, *self.geometry)
 
 
 class AggregatedStage(nn.Module):

@@ -82,14 +82,14 @@ class MaskedTransformer(TokenTransformer):
         self, image_shape: tuple[int, int, int], patch_size: int, width: int, heads: int, depth: int
     ) -> None:
         super().__init__(image_shape, patch_size, width, heads, depth)
-        encoder = self.encoder
-        del self.encoder  # or the state dict would hold it twice
-        self.autoencoder = BilateralAutoencoder(encoder, image_shape, heads)
+        self.encoder = BilateralAutoencoder(self.encoder, image_shape, heads)
         layers = [nn.Linear(inputs, width) for inputs in (2 * width, width, width)]
         self.fusion = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
 
-    def front(self) -> nn.Module:
-        return self.autoencoder
+    @property
+    def autoencoder(self) -> BilateralAutoencoder:
+        """It takes the place of DyTox's encoder, and so is frozen whenever that would be."""
+        return self.encoder
 
     def embeddings(self, images: Tensor) -> Tensor:
         tokens, sequences = torch.stack(list(self.tokens)), self.autoencoder.sequences(images)

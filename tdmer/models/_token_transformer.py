@@ -1,6 +1,6 @@
 """DyTox's network: a shared encoder, read by one token and one head for each task."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +47,7 @@ class TokenTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.width = width
-        self.encoder = PatchEncoder(image_shape, patch_size, width, heads, depth)
+        self.encoder: Any = PatchEncoder(image_shape, patch_size, width, heads, depth)
         self.task_block = TaskAttentionBlock(width, heads, LAST_DROP_RATE)
         self.tokens = nn.ParameterList()
         self.heads = nn.ModuleList()
@@ -63,10 +63,6 @@ class TokenTransformer(nn.Module):
 
     def make_head(self, outputs: int) -> nn.Module:
         return nn.Sequential(nn.LayerNorm(self.width), nn.Linear(self.width, outputs))
-
-    def front(self) -> nn.Module:
-        """All that comes before the task block."""
-        return self.encoder
 
     def embeddings(self, images: Tensor) -> Tensor:
         """(N, tasks, width)."""

@@ -4,7 +4,7 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._loading import load_settings
 from tdmer.experiment._settings._budget import parse_size
 from tdmer.experiment._settings._presets import PRESETS
-from tdmer.experiment._settings._published import PUBLISHED
+from tdmer.experiment._settings._published import PUBLISHED, PUBLISHED_RIVALS
 from tdmer.learners._registry import LEARNERS
 
 
@@ -79,6 +79,14 @@ def test_a_preset_follows_the_learner():
     ]
     assert stems == ["3x3-pool", "7x7"]
     assert load_settings("cifar100-b50-inc5", flags={"learner": "lucir"}).memory_per_class == 20
+
+
+def test_the_flags_of_each_published_rival_are_valid():
+    for preset, rows in PUBLISHED_RIVALS.items():
+        for row in rows:
+            words = [part.split() for part in f"learner {row.learner}".split("--")]
+            flags = {name: value[0] if value else True for name, *value in words}
+            assert flags.items() <= load_settings(preset, flags=flags).config().items()
 
 
 def test_published_figures_belong_to_presets_and_learners():

@@ -12,7 +12,7 @@ from tdmer.experiment._settings._options import (
 )
 from tdmer.experiment._settings._plugins import load_plugins
 from tdmer.experiment._settings._presets import LEARNER_CHANGES, PRESETS, Values
-from tdmer.experiment._settings._published import PUBLISHED
+from tdmer.experiment._settings._published import PUBLISHED, PUBLISHED_RIVALS
 from tdmer.experiment._settings._request import Settings, upgraded
 from tdmer.experiment._settings._schema import AUTO, CODEC_OPTIONS, DECLARATIONS, names_with
 from tdmer.experiment._settings._sources import (

@@ -55,9 +55,13 @@ PUBLISHED: dict[str, list[Published]] = {
         memo=(65.95, 58.45, 68.61, 63.28),
         der=(69.37, 62.71, 70.79, 65.16),
     )
-    + _acil(acil=66.30, lwf=56.79, lucir=63.34, podnet=64.60),
-    "cifar100-b50-inc5": _acil(acil=66.07, lwf=53.05, icarl=56.04, lucir=62.47, podnet=63.13),
-    "cifar100-b50-inc2": _acil(acil=65.95, lwf=50.44, icarl=52.07, lucir=59.69, podnet=61.96),
+    + _acil(acil=66.30, lwf=56.79, lucir=63.34, podnet=64.60, aanets=66.61),
+    "cifar100-b50-inc5": _acil(
+        acil=66.07, lwf=53.05, icarl=56.04, lucir=62.47, podnet=63.13, aanets=64.61
+    ),
+    "cifar100-b50-inc2": _acil(
+        acil=65.95, lwf=50.44, icarl=52.07, lucir=59.69, podnet=61.96, aanets=62.63
+    ),
     "tiny-imagenet-b0-inc20": _tdmer(
         8,
         icarl=(35.84, 15.38, 39.40, 18.35),
@@ -93,4 +97,27 @@ PUBLISHED: dict[str, list[Published]] = {
         der=(77.57, 71.10, 79.96, 75.46),
     ),
     "imagenet1k-b0-inc100": _tdmer(9, der=(68.36, 58.30, 70.62, 62.98)),
+}
+
+
+def _mae_cil(table: int, avg: float, last: float) -> Published:
+    return Published("mae-cil --codec patches", f"TDMER Table {table}", (avg, last))
+
+
+def _added_to_hosts(mnemonics: float, rmm: float) -> list[Published]:
+    return _acil(**{"lucir --mnemonics --codec raw": mnemonics, "aanets --rmm --codec raw": rmm})
+
+
+# Methods that take more flags than a learner's name. `raw` has the figures with those flags.
+PUBLISHED_RIVALS: dict[str, list[Published]] = {
+    "cifar100-b0-inc10": [_mae_cil(10, 79.12, 68.40)],
+    "cifar100-b0-inc5": [_mae_cil(10, 78.76, 65.22)],
+    "cifar100-b0-inc2": [_mae_cil(10, 76.95, 63.12)],
+    "cifar100-b50-inc10": _added_to_hosts(64.59, 68.86),
+    "cifar100-b50-inc5": _added_to_hosts(62.59, 67.61),
+    "cifar100-b50-inc2": _added_to_hosts(61.02, 66.21),
+    "imagenet100-b0-inc10": [
+        Published("foster --codec cim-learnt", "TDMER Table 5", (77.94, None)),
+        _mae_cil(5, 79.54, 70.29),
+    ],
 }
