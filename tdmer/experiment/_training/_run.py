@@ -33,8 +33,8 @@ from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
 from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels, without_forgone
+from tdmer.experiment._training._raw_pixels import revised_pixels
 from tdmer.experiment._training._restoring import as_replayed
-from tdmer.experiment._training._revision import revised_pixels
 from tdmer.experiment._training._sampler import PoolSampler
 from tdmer.experiment._training._summary import collect_results
 from tdmer.experiment._training._work import Effort, metered
