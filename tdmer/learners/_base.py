@@ -1,7 +1,7 @@
 """What a learner is told, and what it declares to the training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tdmer.learners._sampler import EpochEnd, RawExemplars, Sampler
 from tdmer.learners._schedule import Schedule, SteppedSGD
 from tdmer.models import Classifier, Halves, Outputs
 from tdmer.ops import Batch
@@ -76,6 +77,10 @@ class Stage:
     `held_out`, that many images of each class are moved from it to the "held-out" pool, for all of
     the task's stages. The stages on that pool run next, unless it is empty. The "memory" pool is
     the exemplars alone, the new classes' included, so its stages run last.
+
+    With `paired`, a batch also has `decoded`: its new images, passed through the codec and
+    augmented alike. `decoded_rows` has their rows in the batch. `after_epoch` runs like the
+    learner's hooks, in eval mode and without gradients.
     """
 
     name: str
@@ -88,6 +93,8 @@ class Stage:
     repeats: int = 1  # each drawn image appears this often in a row, with its own augmentation
     rate_changes: int = 1  # in each epoch; above 1, the schedule is asked about fractions of one
     held_out: int = 0  # images of each class, but never more than half of them
+    paired: bool = False
+    after_epoch: Callable[[EpochEnd], None] | None = None
 
     def learning_rate(self, epoch: int, part: int) -> float:
         """The rate after `part` of the epoch's `rate_changes`."""
@@ -114,10 +121,12 @@ class Learner(nn.Module, ABC):
 
     uses_memory: ClassVar[bool]
     keeps_all_data: ClassVar[bool] = False  # the mixed pool has every class's training images
+    herds_exemplars: ClassVar[bool] = True  # otherwise they are drawn at random
     own_backbone: ClassVar[str | None] = None  # the name of one that the learner builds itself
     _fewest_new_classes: ClassVar[int] = 0  # that a task needs in order to teach anything
     _replays_maps: ClassVar[bool] = True  # if it has halves, `--codec auto` stores their maps
     scales_outputs: ClassVar[bool] = False  # its `logits` give probabilities only once scaled
+    _usual_settings: ClassVar[tuple[tuple[str, object], ...]] = ()  # for those left open
     default_batch_size: ClassVar[int] = 128
     default_augment: ClassVar[str] = "none"
     first_schedule: ClassVar[Schedule] = FIRST_TASK_SCHEDULE
@@ -196,3 +205,43 @@ class Learner(nn.Module, ABC):
 
     def fit_to_extras(self, task: Task, extras: Mapping[str, Tensor], labels: Tensor) -> None:
         """Called like `finish`, once the exemplars are chosen, with all their extras and labels."""
+
+    def forgone_share(self, task: Task) -> float:
+        """The share of each new class's images to give up, from the second task on.
+
+        The memory has their bytes while the task trains. Like `stages`, this changes nothing.
+        """
+        return 0.0
+
+    def exemplar_shares(self, task: Task, images: TaskImages) -> Sequence[float]:
+        """Each new class's lasting share of the memory's bytes. Called like `finish`, after it."""
+        return [1.0] * task.new_classes
+
+    def revise_exemplars(self, task: Task, raw: RawExemplars, sampler: Sampler) -> Tensor:
+        """The uint8 pixels to store for the new classes' raw exemplars, once they are chosen."""
+        return raw.pixels
+
+    def restore_exemplars(self, images: Tensor, known: Tensor) -> Tensor:
+        """Complete normalised images, of which only the pixels of a (N, 1, H, W) mask are known.
+
+        The codec `patches` needs this. It is called for each batch, so it must not use weights
+        that the stage trains.
+        """
+        return images
+
+    def box_network(self) -> nn.Module:
+        """The network whose activation maps give the boxes of `cim-cam` and `cim-learnt`."""
+        return self
+
+    def task_measurements(self) -> dict[str, float]:
+        """Numbers to record in results.json after each task. They must follow from the state."""
+        return {}
+
+    def _objection(self, config: Mapping[str, Any]) -> str | None:
+        """Why the method makes no sense with a run's final settings, if it does not."""
+        return None
+
+
+def overrides(learner: Learner, hook: Callable[..., object]) -> bool:
+    """Whether the learner has its own version of this hook of `Learner`."""
+    return getattr(type(learner), hook.__name__) is not hook

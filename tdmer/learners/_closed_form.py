@@ -49,7 +49,7 @@ class OnFrozenFeatures(Learner):
         self.head.grow(task.new_classes)
 
     def stages(self, task: Task) -> list[Stage]:
-        return [] if task.on_maps else super().stages(task)
+        return [] if task.on_maps or task.index else super().stages(task)
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
         raise NotImplementedError("tasks after the first are solved in closed form")

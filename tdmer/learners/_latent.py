@@ -41,6 +41,7 @@ class Latent(Learner):
         if not (0 < crop <= 1 and 0 <= smoothing < 1):
             raise ValueError("crop must be in (0, 1], and smoothing in [0, 1)")
         self._trained_stages, self._crop, self._smoothing = trained_stages, crop, smoothing
+        self._is_frozen = setup.frozen
         check_chain(self.model.backbone, setup.image_shape)
         self.norms = SteadyNorms(self.halves().back)
 
@@ -71,7 +72,7 @@ class Latent(Learner):
         Only new classes have clean maps, and their statistics would misrepresent the old classes.
         The difference between the two forms of the same maps depends far less on the class.
         """
-        if len(clean) >= FEWEST_COMPARED:
+        if len(clean) >= FEWEST_COMPARED and not self._is_frozen:
             self.norms.adapt(self.halves().back, trained, clean)
 
     def finish(self, task: Task, images: TaskImages) -> None:

@@ -53,10 +53,9 @@ def rebuilt(
     assert arena.image_shape is not None
     other, fitted = Arena(size, arena.codec, arena.buffer.device), {}
     for row, content in enumerate(classes):
-        codes = len(content.coded.prefix_within(quota.room, schema.nbytes))
-        fitted[row] = _part(
-            content, torch.arange(len(content.raw))[: quota.raw], torch.arange(codes)
-        )
+        own = quota.of(content.label)
+        codes = len(content.coded.prefix_within(own.room, schema.nbytes))
+        fitted[row] = _part(content, torch.arange(len(content.raw))[: own.raw], torch.arange(codes))
     other.update(arena.image_shape, quota, fitted, size, schema)
     return other
 

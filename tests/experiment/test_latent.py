@@ -16,7 +16,7 @@ from tdmer.data import DataError, Pool, TaskMaps
 from tdmer.data._adaptation import Adaptation
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import RESULTS_FILE
-from tdmer.experiment._planning import _network
+from tdmer.experiment._planning import _pretrained
 from tdmer.experiment._planning._forecast import forecast
 from tdmer.experiment._training._run import Run
 from tdmer.experiment._training._timing import estimate_seconds
@@ -45,7 +45,7 @@ def pretrained(monkeypatch):
     monkeypatch.setattr(
         timm, "create_model", lambda *x, **y: create(*x, **y | {"pretrained": False})
     )
-    return {"backbone": "timm/test_resnet", "pretrained": True}
+    return {"backbone": "timm/test_resnet", "pretrained": True, "image_size": 8}
 
 
 def state_of(module):
@@ -95,7 +95,7 @@ def test_pretrained_weights_get_their_own_normalisation(tmp_path, plan, pretrain
     assert plan(**pretrained).dataset.augment.std == (0.5, 0.5, 0.5)
     assert plan(**pretrained | {"pretrained": False}).dataset.augment.std == (0.25,)
     with monkeypatch.context() as earlier_release, pytest.raises(Stop):
-        earlier_release.setattr(_network, "timm_normalisation", lambda *_: {})
+        earlier_release.setattr(_pretrained, "timm_normalisation", lambda *_: {})
         run_in(tmp_path, StopAtEpoch(3), **QUICK | pretrained)
     run_in(tmp_path, **QUICK | pretrained)
     assert tdmer.load_model(tmp_path).transform.std == (0.25,)
@@ -116,7 +116,7 @@ def test_a_finished_run_classifies_images_and_learns_more(tmp_path):
         teach(tmp_path / str(number), data, tmp_path / str(number + 1))
     first, last = (tdmer.load_model(tmp_path / x) for x in "02")
     assert last.class_names == list("abc")
-    fronts = (state_of(model.network.halves().front) for model in (first, last))
+    fronts = (state_of(model._network.halves().front) for model in (first, last))
     torch.testing.assert_close(*fronts, rtol=0, atol=0)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tdmer
-from tests.memory.numbered import Prefix, stored
+from tests.memory.numbered import Prefix, numbered, stored
 from tests.memory.tagged import saved_bytes
 from tests.memory.test_resize import CODECS, add, exemplars, filled, streamed
 
@@ -127,3 +127,12 @@ def test_any_sequence_of_edits_leaves_a_memory_that_loads(codec, seed, tmp_path)
         if everything := range(len(memory)):
             numbers = memory.get_extras(everything)["number"].tolist()
             assert memory.batch(everything)[1].tolist() == [labels[x] for x in numbers]
+
+
+def test_unequal_shares_follow_their_classes():
+    memory = tdmer.ReplayMemory(60 * 64, tdmer.Raw())
+    images, labels = numbered(range(200)), np.arange(200) % 2
+    memory._add_from(lambda rows: images[rows], 200, (1, 8, 8), labels, None, shares={0: 2})
+    memory.relabel({0: 1, 1: 0})
+    memory.remove([0])
+    assert memory.counts() == {1: (39, 0), 0: (20, 0)}

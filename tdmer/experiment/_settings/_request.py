@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast
 from tdmer.codecs import CODECS, Codec, make_codec
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._paths import run_folder, user_path
+from tdmer.experiment._settings._addons import learner_type, usual_settings
 from tdmer.experiment._settings._declaration import Role, checked
 from tdmer.experiment._settings._options import arguments_of, options_of, resolve_options
-from tdmer.experiment._settings._schema import DECLARATIONS, LARGEST_SEED, Schema, names_with
-from tdmer.learners import LEARNERS
+from tdmer.experiment._settings._schema import AUTO, DECLARATIONS, LARGEST_SEED, Schema, names_with
+from tdmer.learners import LEARNERS, Learner
 
 _IN_BRACKETS = re.compile(r"\[((?:[^][]|\[[^][]*\])*)\]")  # [a,b], but not [a]x,y[b]
 _TOO_MANY_DIGITS = 99  # `int` raises for very long text
@@ -43,6 +44,10 @@ class Settings(Schema):
         if self.from_run is not None:  # one spelling, so that the run resumes however it is typed
             put("from_run", str(run_folder(self.from_run)))
 
+        for name, value in usual_settings(vars(self)).items():
+            if getattr(self, name) in (None, AUTO):
+                put(name, value)
+
         # A learner with its own `lr` or `epochs` gets the value, and its schedules are left alone.
         for name in options_of(LEARNERS[self.learner]).keys() & names_with(Role.SCHEDULE):
             if (value := getattr(self, name)) is not None:
@@ -57,9 +62,13 @@ class Settings(Schema):
         unrecorded = names_with(Role.UNRECORDED)
         return {name: value for name, value in asdict(self).items() if name not in unrecorded}
 
+    def learner_type(self) -> type[Learner]:
+        """The learner's class, with any methods that the settings add to it."""
+        return learner_type(vars(self))
+
     def learner_arguments(self) -> dict[str, Any]:
         """The keywords for the learner's constructor."""
-        return arguments_of(LEARNERS[self.learner], self)
+        return arguments_of(self.learner_type(), self)
 
     def make_codec(self) -> Codec:
         """The codec. An option that the settings do not give keeps the codec's default."""

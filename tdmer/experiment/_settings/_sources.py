@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from tdmer.experiment._errors import SettingsError, require_known
 from tdmer.experiment._paths import user_path
+from tdmer.experiment._settings._addons import usual_settings
 from tdmer.experiment._settings._declaration import Role
 from tdmer.experiment._settings._files import parse_toml
 from tdmer.experiment._settings._options import options_of, parse_options
@@ -62,9 +63,10 @@ def preset_values(preset: str, given: Mapping[str, object]) -> dict[str, object]
         values |= {"backbone": None, "stem": None}
     if given.get("backbone", "resnet18") != "resnet18":
         values |= {"stem": None}
-    if "codec" in given and given["codec"] != values.get("codec"):
-        values |= dict.fromkeys([*CODEC_OPTIONS, "max_error"])
-    if given.get("codec") == AUTO:
+    usual = usual_settings(given)
+    if "codec" in (wanted := usual | dict(given)) and wanted["codec"] != values.get("codec"):
+        values |= dict.fromkeys([*CODEC_OPTIONS, "max_error"]) | {"codec": wanted["codec"]}
+    if given.get("codec") == AUTO or usual.get("raw_fraction") == 0:
         values |= {"raw_fraction": None}
     return values
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tdmer.codecs import Codec, Record
 from tdmer.data import Shard, TaskImages, TaskMaps
@@ -27,6 +27,7 @@ def add_exemplars(
     memory: ReplayMemory,
     processes: ProcessGroup,
     origins: Mapping[str, Tensor],
+    shares: Mapping[int, float],
 ) -> ReplayMemory:
     """Return the memory with the task's exemplars added.
 
@@ -34,7 +35,9 @@ def add_exemplars(
     All processes compute features. The leader chooses the exemplars, and sends the others a copy.
     """
     transform = plan.dataset.test_transform
-    own_rows = features_and_extras(plan, learner, inputs, processes.shard)
+    own_rows = [torch.empty(0)]
+    if learner.herds_exemplars or plan.extras:
+        own_rows = features_and_extras(plan, learner, inputs, processes.shard)
     features, *rows = map(processes.gather, own_rows)
     extras = dict(zip(plan.extras, rows, strict=True), **origins)
 
@@ -43,7 +46,9 @@ def add_exemplars(
         if task.index == 0 and plan.compression.candidates:
             codec = _best_candidate(plan, learner, new, features)
             memory = cast(ReplayMemory, plan.new_memory(codec))
-        new.add_to(memory, features, box_finder(memory.codec, learner, transform), extras)
+        herded = features if learner.herds_exemplars else None
+        fit_budget(plan, memory, task.seen_classes)
+        new.add_to(memory, herded, box_finder(memory.codec, learner, transform), extras, shares)
         return memory._to_record() if processes.size > 1 else None
 
     record = processes.from_leader(choose)
@@ -52,9 +57,18 @@ def add_exemplars(
     return ReplayMemory._from_record(cast(Record, record), plan.device)
 
 
-def box_finder(codec: Codec, network: nn.Module, transform: Augment) -> BoxFinder | None:
+def fit_budget(plan: Plan, memory: ReplayMemory, classes: int) -> None:
+    """Give the memory its size for this many classes, which varies if images are forgone."""
+    if (budget := plan.budget) is not None and budget.added:
+        memory.resize(
+            **{"bytes_per_class" if budget.per_class else "budget_bytes": budget.size(classes)}
+        )
+
+
+def box_finder(codec: Codec, learner: Learner, transform: Augment) -> BoxFinder | None:
     def find(images: Tensor, labels: Tensor) -> Tensor:
         """The images may be on the CPU while the network is on a GPU."""
+        network = learner.box_network()
         size, device = batch_size_for(images.shape), next(network.parameters()).device
         inputs = (upload(prepare(x, augment=transform), device) for x in images.split(size))
         batches = zip(inputs, upload(labels, device).split(size), strict=True)
