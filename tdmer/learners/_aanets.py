@@ -32,6 +32,8 @@ class AANets(Learner):
     ) -> None:
         if aanets_host not in ("podnet", "lucir"):
             raise ValueError(f"aanets_host must be podnet or lucir, not {aanets_host!r}")
+        if setup.frozen:
+            raise ValueError("aanets learns by changing its backbone; drop freeze")
         if podnet_nme and aanets_host != "podnet":
             raise ValueError("podnet_nme needs the aanets_host podnet; drop it")
         if not 0 <= alpha_rate < math.inf:

@@ -70,3 +70,8 @@ def test_a_compressed_run_resumes_and_predicts(tmp_path):
 def test_refusals(plan, settings, complaint):
     with pytest.raises(SettingsError, match=complaint):
         plan(learner="aanets", **settings)
+
+
+def test_a_frozen_backbone_is_refused(plan):
+    with pytest.raises(SettingsError, match="drop freeze"):
+        plan(learner="aanets", backbone="timm/test_resnet", pretrained=True, freeze=True)
