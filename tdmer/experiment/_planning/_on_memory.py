@@ -55,6 +55,7 @@ def plan_on_memory(
         inventory=Inventory(list(names), sizes, []),
         lineage=lineage,
         tasks=tasks,
+        class_sizes=sizes,
         network=network,
         recipe=settings.part(Recipe),
         training=settings.part(Training),
