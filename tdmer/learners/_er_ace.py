@@ -36,11 +36,23 @@ class ERACE(Learner):
         return Outputs(features, logits[:, : self._seen_classes])
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:
-        """The mean over the batch is the mean over its new images plus that over its exemplars."""
+        """The batch's mean is the masked mean over new images plus the mean over replayed ones.
+
+        A reservoir would hold the new classes too, and only replay sets them against the old ones.
+        So the first new images are also replayed, as many for a class as an old class has here.
+        """
         logits, is_new = outputs.logits, batch.kinds == 0
         classes = torch.arange(logits.shape[1], device=logits.device)
         is_present = ((batch.labels[:, None] == classes) & is_new[:, None]).any(0)
-        is_masked = ~is_present & (classes < task.seen_classes) & is_new[:, None]
-        masked = logits.masked_fill(is_masked, -torch.inf)
-        peers = torch.where(is_new, is_new.sum(), (~is_new).sum())
-        return F.cross_entropy(masked, batch.labels, reduction="none") * len(is_new) / peers
+        masked = logits.masked_fill(
+            ~is_present & (classes < task.seen_classes) & is_new[:, None], -torch.inf
+        )
+        places, exemplars = is_new.cumsum(0) - 1, (~is_new).sum()
+        is_replayed = ~is_new | (places * task.old_classes < exemplars * task.new_classes)
+        return _mean_over(is_new, masked, batch) + _mean_over(is_replayed, logits, batch)
+
+
+def _mean_over(rows: Tensor, logits: Tensor, batch: Batch) -> Tensor:
+    """Each image's CE, weighted so that the batch's mean is the mean over the marked rows."""
+    weights = rows * (len(rows) / rows.sum().clamp(min=1))
+    return F.cross_entropy(logits, batch.labels, reduction="none") * weights
