@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tdmer.experiment import load_model, load_plugins
+from tdmer.experiment import SettingsError, load_model, load_plugins
 from tdmer.tools import printable
 
 
@@ -21,8 +21,13 @@ def export(
         list[Path] | None,
         typer.Option(metavar="FILE", help="Python file that registers the run's learner or codec."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the file if it exists.")
+    ] = False,
 ) -> None:
     """Write a finished run's classifier to a file that runs without tdmer."""
+    if file.expanduser().exists() and not overwrite:
+        raise SettingsError(f"{file} already exists; pass --overwrite, or choose another name")
     load_plugins(plugin)
     model = load_model(run, classifier=classifier)
     model.export(file)

@@ -80,3 +80,12 @@ def test_other_file_types_are_refused(tmp_path, capsys):
     run_in(tmp_path / "run", classes=2, epoch_scale=0.001)
     assert ".pt2 or .onnx" in command(capsys, "export", "run", "model.h5", status=2)
     assert "Create the folder" in command(capsys, "export", "run", "no/model.pt2", status=1)
+
+
+def test_an_existing_file_is_replaced_only_on_request(tmp_path, capsys):
+    run_in(tmp_path / "run", classes=2, epoch_scale=0.001)
+    (file := tmp_path / "model.pt2").write_text("mine")
+    assert "--overwrite" in command(capsys, "export", "run", "model.pt2", status=2)
+    assert file.read_text() == "mine"
+    command(capsys, "export", "run", "model.pt2", "--overwrite")
+    assert file.stat().st_size > 1000
