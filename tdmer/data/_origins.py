@@ -17,9 +17,16 @@ NAME_BYTES = 160  # a longer path loses its beginning
 ORIGIN_BYTES = NAME_BYTES + 8
 
 
-def origins(split: Split, classes: Sequence[int]) -> dict[str, Tensor]:
-    """A row for each image of these classes. It is blank for an image that has no file."""
+def origins(
+    split: Split, classes: Sequence[int], left_out: Tensor | None = None
+) -> dict[str, Tensor]:
+    """A row for each image of these classes, but for those at the positions `left_out`.
+
+    The row is blank for an image that has no file.
+    """
     rows = find_classes(split, classes)[0].numpy()
+    if left_out is not None:
+        rows = np.delete(rows, left_out.numpy())
     names, checksums = np.zeros(len(rows), f"S{NAME_BYTES}"), np.zeros(len(rows), np.int64)
     if isinstance(split, EncodedSplit):
         names[:] = [_tail(source.name) for source in split.sources.scan(split.numbers[rows])]

@@ -1,7 +1,7 @@
 """GDumb (Prabhu et al., 2020): a fresh network, trained on the memory alone."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,6 +67,11 @@ class GDumb(Learner):
 
     def loss(self, task: Task, outputs: Outputs, batch: Any) -> Tensor:
         return _entropy(outputs, batch)
+
+    def _objection(self, config: Mapping[str, Any]) -> str | None:
+        if config["freeze"] and not config["pretrained"]:
+            return "gdumb starts each task from random weights, which freeze would keep; drop it"
+        return super()._objection(config)
 
 
 def _entropy(outputs: Outputs, batch: Any) -> Tensor:

@@ -36,6 +36,7 @@ LAUNCHES = {
     "latent": 130,
     "er-ace": 135, "gdumb": 165, "aanets": 490, "mae-cil": 2100,
 }  # fmt: skip
+TRAINED = [name for name in LEARNERS if name not in ("probe", "simplecil", "ranpac")]
 REPLAY_LAUNCHES = 40  # in all, for a streamed step whose update is a graph
 RESTORING_LAUNCHES = 150  # more, where a network completes the exemplars
 FEED_LAUNCHES = 60  # more, for streaming and for another codec
@@ -89,7 +90,7 @@ def assert_within(steps, launches, preparation_waits=0):
     assert 50 < max(step.launches for step in later) <= launches
 
 
-@pytest.mark.parametrize("learner", some_quick(LEARNERS, "icarl"))
+@pytest.mark.parametrize("learner", some_quick(TRAINED, "icarl"))
 def test_a_learner_on_resident_images(tmp_path, learner):
     assert_within(steps_of(tmp_path, learner=learner), LAUNCHES[learner])
 

@@ -1,17 +1,22 @@
 """RMM's fixed policy: the exchange of images for exemplars, and unequal shares of the bytes."""
 
 import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import tdmer
+from tdmer.data._origins import FILE, file_names
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._planning._forecast import forecast
 from tdmer.experiment._training._run import Run
 from tdmer.learners import Outputs, Replay, Task
 from tdmer.learners._combining import combined
 from tdmer.learners._rmm import RMM
+from tests.experiment.tiny import write_patches
 from tests.rivals.parts import RAW, SETUP, SHORT, changed, resumes_and_predicts, state_of
 
 IMAGE = 192  # bytes
@@ -103,3 +108,15 @@ def test_a_compressed_run_resumes_and_predicts(tmp_path):
 def test_refusals(plan, settings, complaint):
     with pytest.raises(SettingsError, match=complaint):
         plan(**settings)
+
+
+def test_an_archive_names_the_file_of_each_exemplar(plan, tmp_path):
+    data = write_patches(tmp_path / "data")
+    folder = {"dataset": "folder", "data": str(data), "archive": True}
+    run = Run(plan(**SHORT, **RAW, **folder, **rates(0.5, 0)))
+    run.complete()
+    every = range(len(run.memory))
+    names = file_names(run.memory.get_extras(every)[FILE])
+    for name, pixels in zip(names, run.memory.batch(every)[0], strict=True):
+        original = np.array(Image.open(data.joinpath(*Path(name).parts[-3:])))
+        assert np.array_equal(pixels.permute(1, 2, 0), original)

@@ -29,6 +29,8 @@ def check_stage(stage: Stage, compression: Compression, has_halves: bool) -> Non
 
 
 def _fault(learner: Learner, settings: Settings, codec: Codec) -> str | None:
+    if settings.freeze and learner.own_backbone:
+        return f"{settings.learner} builds its own backbone, which cannot be frozen; drop freeze"
     if not learner.herds_exemplars and (codec._wants_boxes or settings.mrdc):
         return (
             f"{'mrdc' if settings.mrdc else codec.name} needs a trained network, but "

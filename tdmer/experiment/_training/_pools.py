@@ -36,17 +36,17 @@ def open_labels(
     return open_images(split, classes, labels.start, plan.device, stream=stream, workers=workers)
 
 
-def without_forgone(plan: Plan, task: Task, images: TaskImages) -> TaskImages:
-    """Keep a random choice of as many of each new class's images as the task's sizes say."""
+def forgone_positions(plan: Plan, task: Task, images: TaskImages) -> Tensor:
+    """A random choice of each new class's images, which leaves as many as the task's sizes say."""
+    forgone = [torch.empty(0, dtype=torch.int64)]
     if plan.budget is None or not plan.budget.added:
-        return images
+        return forgone[0]
     seed = derive_seed(plan.training.seed, task.index, "forgone")
     generator, labels = torch.Generator().manual_seed(seed), images.labels.cpu()
-    forgone = [torch.empty(0, dtype=torch.int64)]
     for label, kept in zip(task.labels, task.class_sizes, strict=True):
         rows = (labels == label).nonzero()[:, 0]
         forgone.append(rows[torch.randperm(len(rows), generator=generator)[kept:]])
-    return images.without(torch.cat(forgone))
+    return torch.cat(forgone)
 
 
 def make_pool(

@@ -34,7 +34,7 @@ from tdmer.experiment._training._heads import Classifiers
 from tdmer.experiment._training._loop import StageTrainer
 from tdmer.experiment._training._maps import maps_of, through_front
 from tdmer.experiment._training._monitor import Monitor
-from tdmer.experiment._training._pools import TaskPools, make_pool, open_labels, without_forgone
+from tdmer.experiment._training._pools import TaskPools, forgone_positions, make_pool, open_labels
 from tdmer.experiment._training._raw_pixels import revised_pixels
 from tdmer.experiment._training._restoring import as_replayed
 from tdmer.experiment._training._sampler import PoolSampler
@@ -147,7 +147,8 @@ class Run:
             range(task.seen_classes) if learner.keeps_all_data or task.revisited else task.labels
         )
         images = open_labels(plan, plan.dataset.train, labels, labels, self._workers)
-        images = without_forgone(plan, task, images)
+        if len(forgone := forgone_positions(plan, task, images)):
+            images = images.without(forgone)
         inputs = self._as_inputs(task, images, is_counted=not is_resumed)
         new = inputs if plan.stores_maps else images  # the kind that the memory holds
         if not is_resumed and task.new_classes:
@@ -167,7 +168,7 @@ class Run:
             if plan.stores_maps and not plan.on_maps(task):  # the front has only now been trained
                 new = inputs = self._maps(images, Shard())
             classes = plan.class_order[labels.start : labels.stop]
-            sources = origins(plan.dataset.train, classes) if plan.request.archive else {}
+            sources = origins(plan.dataset.train, classes, forgone) if plan.request.archive else {}
             with self._counting():
                 self.memory = add_exemplars(
                     plan, task, learner, new, inputs, memory, self.processes, sources, shares
