@@ -133,6 +133,7 @@ def test_a_run_in_more_tasks_is_held_against_one_in_fewer(tmp_path):
     assert row["result"] == row["contender"]["seconds"] / row["against"]["seconds"]
 
 
+@pytest.mark.exhaustive
 def test_the_microbenchmarks_group_each_kernel_with_its_rivals(tmp_path):
     path = tmp_path / "micro.json"
     flags = ["--benchmark-only", "--quick", "--threads=1", f"--benchmark-json={path}"]

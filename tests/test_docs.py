@@ -28,6 +28,7 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 TUTORIAL = "docs/tutorial.md"
+COMPILES_THE_EMULATION = "docs/internals/cuda.md"
 
 
 def blocks(page, language):
@@ -59,7 +60,14 @@ def empty_folder(tmp_path, monkeypatch):
             del registry[name]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page == COMPILES_THE_EMULATION))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_code_blocks_run(page):
     exec(compile("\n".join(blocks(page, "python")), page, "exec"), {"__name__": "__main__"})
 
@@ -132,6 +140,7 @@ def without_scores(line):
     return re.sub(r"[+-]?\d+\.\d\d\b|(?<=  )[\d,]+$", "#", line.rstrip()).split()
 
 
+@pytest.mark.exhaustive
 def test_the_tutorial_can_be_followed(capsys):
     """Only the reader's own photos are supplied, so each command needs those before it."""
     write_patches(Path("pets"))

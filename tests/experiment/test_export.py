@@ -30,6 +30,7 @@ def by_onnxruntime(path, pixels):
     return torch.from_numpy(scores), facts
 
 
+@pytest.mark.exhaustive
 def test_both_formats_agree_with_predict(capsys):
     tdmer.learn(photos("pets", red=10, green=10, blue=10), **TINY, **QUIET)
     model = tdmer.load_model("runs/pets")

@@ -205,6 +205,7 @@ def test_another_backbone_learns_from_the_memory_and_keeps_its_codes():
     assert answers("last", "red", "yellow") == ["red", "yellow"]
 
 
+@pytest.mark.exhaustive
 def test_tuning_goes_through_every_change(capsys):
     tuned = {"epochs": 10, "lr": 0.005, "workers": 0}
     first_run()

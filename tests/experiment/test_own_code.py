@@ -231,6 +231,7 @@ def test_a_ratio_turns_an_own_dial_and_the_run_resumes(posterize, tmp_path):
     run_in(tmp_path / "broken", **settings)
 
 
+@pytest.mark.exhaustive
 def test_the_example_runs_as_a_script(capsys):
     results = runpy.run_path(str(EXAMPLE), run_name="__main__")["results"]
     assert results["config"]["options"] == {"weight": 2}

@@ -198,6 +198,7 @@ def test_forked_workers_and_epochs_draw_differently_but_repeatably():
     assert draws(loader) == first
 
 
+@pytest.mark.exhaustive
 def test_spawned_workers_draw_differently():
     loader = DataLoader(Samples(filled()), None, num_workers=2, multiprocessing_context="spawn")
     assert len(set(draws(loader))) == 4 * 3

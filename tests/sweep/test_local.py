@@ -42,6 +42,7 @@ def first_logged(run):
     return json.loads((run.folder / "log.txt").read_text().splitlines()[0])
 
 
+@pytest.mark.exhaustive
 def test_a_broken_run_resumes_and_a_finished_one_is_skipped(cli, write_sweep, plugin):
     write_sweep('plugins = ["mine.py"]\nlearner = "mine"\ncheckpoint_every = 0\n[grid]\nseed = [5]')
     (run,) = planned_runs()
