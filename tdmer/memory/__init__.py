@@ -9,6 +9,7 @@ from tdmer.memory._epochs import EpochReader
 from tdmer.memory._herding import herd
 from tdmer.memory._load import load
 from tdmer.memory._quota import plan_quota, saves_bytes
+from tdmer.memory._record import stored_extras
 from tdmer.memory._replay import ReplayMemory
 from tdmer.memory._selection import BoxFinder, gather
 

@@ -1,6 +1,6 @@
 """An arena's content as the tensors of a file: the class table, two sections and any extras."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +105,14 @@ def unpack_exemplars(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Exem
         for i, (label, _, _, seen, tested, passed) in enumerate(rows)
     ]
     return Exemplars(codec, shape, classes, schema)
+
+
+def stored_extras(record: Record) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    """Each class's label and extras, without the time that checking its codes would take."""
+    *_, classes, schema = unpack_exemplars(*record)
+    for content in classes:
+        if content.extras:
+            yield content.label, schema.unpack(torch.cat(content.extras))
 
 
 def unpack_shares(tensors: dict[str, Tensor], classes: list[ClassContent]) -> dict[int, float]:

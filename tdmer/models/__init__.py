@@ -25,6 +25,7 @@ from tdmer.models._classifier import (
 from tdmer.models._cosine import CosineClassifier, CosineOutputs
 from tdmer.models._expanding import ExpandedOutputs, ExpandingClassifier
 from tdmer.models._feature_heads import ClassMeans, KernelRidge, ProjectedRidge
+from tdmer.models._folding import fold_batch_norms
 from tdmer.models._freezing import freeze, train_unfrozen, unfrozen
 from tdmer.models._halves import Halves, check_chain, cut_before_head, cut_in_two
 from tdmer.models._masked_transformer import BilateralAutoencoder, MaskedTransformer, high_pass

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, optim
 
 from tdmer.codecs import RESTORE, Record, check_names
-from tdmer.data import CHECKSUM, labels_of
+from tdmer.data import CHECKSUM
 from tdmer.experiment._store._inventory import Inventory
 from tdmer.experiment._store._lineage import Lineage
 from tdmer.experiment._store._results import TaskResult
-from tdmer.memory import ReplayMemory
+from tdmer.memory import stored_extras
 
 _KIND = "checkpoint"
 _FIELDS = (
@@ -60,9 +60,8 @@ class Checkpoint:
         """The label and checksum of each exemplar and test image that `--archive` has kept."""
         found: set[tuple[int, int]] = set()
         for record in (self.memory, self.archive) if self.archive else ():
-            if record and (memory := ReplayMemory._from_record(record, torch.device("cpu"))):
-                checksums = memory.get_extras(range(len(memory)))[CHECKSUM]
-                found.update(zip(labels_of(memory).tolist(), checksums.tolist(), strict=True))
+            for label, extras in stored_extras(record) if record else ():
+                found.update((label, checksum) for checksum in extras[CHECKSUM].tolist())
         return found
 
     def to_record(self) -> Record:

@@ -11,6 +11,7 @@ from tdmer.experiment._planning import Plan
 from tdmer.experiment._training._evaluation import batch_size_for, infer, normalised
 from tdmer.experiment._training._forward import forward_in
 from tdmer.learners import Learner, Stage
+from tdmer.models import fold_batch_norms
 from tdmer.ops import Batch
 
 
@@ -18,6 +19,7 @@ from tdmer.ops import Batch
 def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> TaskMaps:
     """Pass the test views of the shard's images through the front, once."""
     front, part = _front(learner.eval()), shard.of(0, len(images))
+    front = fold_batch_norms(front) if part else front
     maps: Any = (infer(front, x) for x, _ in normalised(images, plan.dataset.test_transform, shard))
     assert plan.map_shape is not None
     return TaskMaps.spilled(maps, plan.map_shape, images.labels[part.start : part.stop])
