@@ -27,7 +27,7 @@ def maps_of(plan: Plan, learner: Learner, images: TaskImages, shard: Shard) -> T
 
 def through_front(stage: Stage, learner: Learner, precision: str) -> Stage:
     """A stage on maps, made to take batches of images."""
-    front = _front(learner)
+    front = fold_batch_norms(_front(learner))
 
     def mix(batch: Batch) -> Any:
         with torch.no_grad():
