@@ -78,7 +78,8 @@ def supply_named_files(page):
     write_patches(Path("pets"))
     shutil.copytree("pets", "GroceryStoreDataset/dataset")
     shutil.copytree("pets/test/a", "holiday")
-    shutil.copytree("pets/test", "new-classes")
+    for name in "ab":
+        shutil.copytree(f"pets/test/{name}", f"new-classes/other-{name}")
     shutil.copy("holiday/0.png", "photo.jpg")
     shutil.copy("holiday/0.png", "milk.jpg")
     fruit = ["Banana", "Lime", "Orange", "Satsumas", "Kiwi"]
@@ -131,7 +132,8 @@ def test_commands_run(page, capsys, monkeypatch):
             continue
         if words[0] == "report":
             for seed, run in enumerate(takewhile(lambda word: word[0] != "-", words[1:]), 2):
-                run_in(Path(run), classes=2, seed=seed)
+                if not Path(run).exists():
+                    run_in(Path(run), classes=2, seed=seed)
         run_shortened(words, capsys)
 
 

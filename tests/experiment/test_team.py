@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
 
 from tdmer.experiment._store._folder import RunFolder
+from tdmer.experiment._training._evaluation import fit_heads
 from tdmer.experiment._training._run import Run
+from tdmer.experiment._training._work import metered
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import ADDED_METHODS, assert_same_outcome, write_patches
 from tests.experiment.two_processes import SYNCED, state_of
@@ -44,10 +47,13 @@ def ranks(folder):
 def test_with_synced_batch_norm_two_processes_train_as_one(ranks, plan):
     """So batches have the stated total size, and short or empty parts their true weight."""
     results, tensors = ranks[0]["synced"]
-    alone, alone_tensors = state_of(Run(plan(**SYNCED)))
+    alone, alone_tensors = state_of(run := Run(plan(**SYNCED)))
     for task, alone_task in zip(results["tasks"], alone["tasks"], strict=True):
-        work = pytest.approx(alone_task["multiply_adds"], rel=0.02)
-        assert task == alone_task | {"multiply_adds": work}
+        assert task == alone_task | {"multiply_adds": ANY}
+    with torch.no_grad(), metered() as heads:  # every process fits them for itself
+        fit_heads(run.learner, run.memory, run.plan.dataset.test_transform, 4, False)
+    work = alone["tasks"][-1]["multiply_adds"] + heads.multiply_adds
+    assert results["tasks"][-1]["multiply_adds"] == pytest.approx(work, rel=0.02)
     floats = {name: x for name, x in tensors.items() if x.is_floating_point()}
     torch.testing.assert_close(floats, {x: alone_tensors[x] for x in floats}, rtol=0.01, atol=2e-3)
 
