@@ -51,7 +51,7 @@ def rows(rig: Rig) -> Iterator[Row]:
     images = rig.images(32)
     images = images[torch.arange(size * steps) % len(images)]
     job = blocks, images, size, rig.device
-    best = best_precision(rig.device, "resnet32")
+    best = best_precision(rig.device, "resnet32", 32)
 
     for learner, title in (("icarl", "iCaRL"), ("der", "DER")):
         ours = {

@@ -163,7 +163,8 @@ def test_a_run_keeps_its_precision_on_other_hardware(tmp_path, monkeypatch):
 
 def test_a_cpu_takes_bf16_only_where_no_fused_kernel_is_faster(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    choose = partial(best_precision, torch.device("cpu"))
+    choose = partial(best_precision, torch.device("cpu"), side=32)
+    assert choose("timm/resnet18", side=16) == "fp32"
     with use_backend(find_backend("baseline")):
         assert [choose("resnet32"), choose("resnet18")] == ["fp32", "bf16"]
     with use_backend(find_backend("reference")):

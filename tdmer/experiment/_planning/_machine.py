@@ -10,6 +10,9 @@ from tdmer.models import is_cifar_resnet
 from tdmer.ops import CPU_LEVELS, backend_name, why_no_gpu
 
 MOST_DEFAULT_WORKERS = 8
+# Such images shrink to one pixel before a network's last strided convolution. On a CPU, torch then
+# leaves parts of that layer's bf16 gradient unwritten.
+_TINY_SIDE = 16
 
 
 def find_device(name: str) -> torch.device:
@@ -37,13 +40,13 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def best_precision(device: torch.device, backbone: str) -> str:
+def best_precision(device: torch.device, backbone: str, side: int) -> str:
     """bf16 if the hardware supports it, unless the CPU's fused float32 kernel is faster."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
         is_fused = is_cifar_resnet(backbone) and backend_name(device) in CPU_LEVELS
-        has_bf16 = torch.cpu._is_avx512_bf16_supported() and not is_fused
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() and not is_fused and side > _TINY_SIDE
     return "bf16" if has_bf16 else "fp32"
 
 

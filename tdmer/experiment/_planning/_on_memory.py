@@ -25,7 +25,8 @@ def plan_on_memory(
     device, shape, names = find_device(request.device), lineage.image_shape, lineage.class_names
     settings = replace(request, pretrained=True, increment=len(names), device=device.type)
     if settings.precision == AUTO:
-        settings = replace(settings, precision=best_precision(device, settings.backbone or ""))
+        precision = best_precision(device, settings.backbone or "", shape[-1])
+        settings = replace(settings, precision=precision)
     if not keeps_weights:
         unsized = replace(settings, image_size=None, input_size=None)
         settings = replace(

@@ -294,7 +294,7 @@ def _fill_defaults(
         stem=settings.stem or (usual_stem if backbone == "resnet18" else None),
         batch_size=settings.batch_size or learner.default_batch_size,
         augment=settings.augment or learner.default_augment,
-        precision=best_precision(device, backbone) if precision == AUTO else precision,
+        precision=best_precision(device, backbone, side) if precision == AUTO else precision,
         device=device.type,  # so that a run may resume on another GPU
     )
 
