@@ -15,7 +15,7 @@ SHIPPED = {
     "icarl-short": 2,
     "acil": 3,
     "acil-table": 72,
-    "rivals-quick": 72,
+    "rivals-quick": 75,
     "table1": 72,
     "table2": 24,
     "table3": 72,
