@@ -95,6 +95,7 @@ def evaluate(
     transform: Augment,
     processes: ProcessGroup,
     nme_raw_only: bool = False,
+    calibrates: bool = True,
 ) -> tuple[dict[str, Accuracy], Classifiers]:
     """Score and calibrate each of the learner's classifiers. Each test image goes to one process.
 
@@ -106,7 +107,11 @@ def evaluate(
     heads = fit_heads(learner, memory, transform, classes, nme_raw_only) if memory else {}
     names, device = ["softmax", *heads, *others], tests[-1].labels.device
     tallies = {name: Tally(classes, device) for name in names}
-    calibrators = {x: Calibrator(x in heads or learner.scales_outputs, device) for x in names}
+    calibrators = {
+        name: Calibrator(name in heads or learner.scales_outputs, device)
+        for name in names
+        if calibrates
+    }
     for test in tests:
         is_maps = isinstance(test, TaskMaps)
         scored, shard = network_for(learner, is_maps), Shard() if is_maps else processes.shard
@@ -117,9 +122,10 @@ def evaluate(
             scores |= {name: infer(network, images).logits for name, network in others.items()}
             for name in names:
                 tallies[name].add(scores[name], labels)
-                calibrators[name].add(scores[name], labels)
+            for name, calibrator in calibrators.items():
+                calibrator.add(scores[name], labels)
     accuracy = {name: tally.accuracy(tasks, processes) for name, tally in tallies.items()}
-    return accuracy, Classifiers(heads, {x: calibrators[x].result(processes) for x in names})
+    return accuracy, Classifiers(heads, {x: y.result(processes) for x, y in calibrators.items()})
 
 
 def fit_heads(

@@ -343,6 +343,7 @@ class Run:
 
     def _score(self, task: Task) -> TaskResult:
         plan, memory, tests = self.plan, self.memory, self._open_tests(task)
+        is_last = task.index == len(plan.tasks) - 1
         with self._counting():
             accuracy, classifiers = evaluate(
                 self.learner,
@@ -352,8 +353,9 @@ class Run:
                 plan.dataset.test_transform,
                 self.processes,
                 plan.request.nme_raw_only,
+                calibrates=is_last,
             )
-        if task.index == len(plan.tasks) - 1:
+        if is_last:
             self._classifiers = classifiers
             if self.archive is not None:
                 self._update_archive(self.archive, classifiers.calibrations["softmax"].scale)
