@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 import torch
@@ -47,13 +46,17 @@ def ranks(folder):
 def test_with_synced_batch_norm_two_processes_train_as_one(ranks, plan):
     """So batches have the stated total size, and short or empty parts their true weight."""
     results, tensors = ranks[0]["synced"]
-    alone, alone_tensors = state_of(run := Run(plan(**SYNCED)))
-    for task, alone_task in zip(results["tasks"], alone["tasks"], strict=True):
-        assert task == alone_task | {"multiply_adds": ANY}
-    with torch.no_grad(), metered() as heads:  # every process fits them for itself
-        fit_heads(run.learner, run.memory, run.plan.dataset.test_transform, 4, False)
-    work = alone["tasks"][-1]["multiply_adds"] + heads.multiply_adds
-    assert results["tasks"][-1]["multiply_adds"] == pytest.approx(work, rel=0.02)
+    run, repeated = Run(plan(**SYNCED)), []  # every process fits the heads for itself
+    for task in run.plan.tasks:
+        run.learn_next_task()
+        transform = run.plan.dataset.test_transform
+        with torch.no_grad(), metered() as heads:
+            fit_heads(run.learner, run.memory, transform, task.seen_classes, False)
+        repeated.append(heads.multiply_adds)
+    alone, alone_tensors = state_of(run)
+    for task, alone_task, again in zip(results["tasks"], alone["tasks"], repeated, strict=True):
+        work = pytest.approx(alone_task["multiply_adds"] + again, rel=0.02)
+        assert task == alone_task | {"multiply_adds": work}
     floats = {name: x for name, x in tensors.items() if x.is_floating_point()}
     torch.testing.assert_close(floats, {x: alone_tensors[x] for x in floats}, rtol=0.01, atol=2e-3)
 

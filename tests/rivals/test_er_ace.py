@@ -8,10 +8,10 @@ from tests.rivals.parts import TASKS, batch_of, grown
 
 
 def test_new_images_give_the_masked_rows_of_the_head_no_gradient():
-    learner, batch = grown(ERACE), batch_of([2, 2, 2])
+    learner, batch = grown(ERACE), batch_of([2, 2, 2, 0, 3], kinds=[0, 0, 0, 1, 2])
     losses = learner.loss(TASKS[1], learner.model(batch.images), batch)
-    (gradient,) = torch.autograd.grad(losses.sum(), learner.model.head.weight)
-    # Class 3 is absent from the batch, and 4 and 5 are still to come.
+    (gradient,) = torch.autograd.grad(losses[2], learner.model.head.weight)
+    # This image is not replayed. Classes 0 and 3 come only as exemplars; 4 and 5 are still to come.
     assert gradient.any(1).tolist() == [False, False, True, False, True, True]
 
 
