@@ -41,7 +41,7 @@ def find_device(name: str) -> torch.device:
 
 
 def best_precision(device: torch.device, backbone: str, side: int) -> str:
-    """bf16 if the hardware supports it, unless the CPU's fused float32 kernel is faster."""
+    """bf16 if the hardware supports it, unless float32 is faster or safer on this CPU."""
     if device.type == "cuda":
         has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     else:

@@ -94,10 +94,10 @@ def evaluate(
     tasks: Sequence[Task],
     transform: Augment,
     processes: ProcessGroup,
-    nme_raw_only: bool = False,
-    calibrates: bool = True,
+    nme_raw_only: bool,
+    calibrates: bool,
 ) -> tuple[dict[str, Accuracy], Classifiers]:
-    """Score and calibrate each of the learner's classifiers. Each test image goes to one process.
+    """Score, and if asked calibrate, each classifier. Each test image goes to one process.
 
     Tests that are feature maps must be this process's share already. Without `memory`, there is no
     nearest-mean or ridge classifier.
