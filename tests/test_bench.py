@@ -134,7 +134,8 @@ def test_a_run_in_more_tasks_is_held_against_one_in_fewer(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_microbenchmarks_group_each_kernel_with_its_rivals(tmp_path):
+def test_the_microbenchmarks_group_each_kernel_with_its_rivals(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn the benchmarks off
     path = tmp_path / "micro.json"
     flags = ["--benchmark-only", "--quick", "--threads=1", f"--benchmark-json={path}"]
     flags += ["-k", "baseline or tensorly or cp_als and reference"]

@@ -19,6 +19,7 @@ from tdmer.experiment._paths import CHECKPOINT_FILE
 from tdmer.experiment._processes import ProcessGroup
 from tdmer.experiment._store._folder import RunFolder
 from tdmer.experiment._training._monitor import Monitor
+from tdmer.experiment._training._run import Run
 from tdmer.learners._registry import LEARNERS
 from tests.experiment.tiny import (
     ADDED_METHODS,
@@ -231,7 +232,8 @@ def test_the_parents_flags_may_be_repeated(tmp_path, files):
     assert teach(tmp_path / "run" / "results.json", data, monitor=StopAtEpoch(1)) == results
 
 
-def test_a_resumed_run_notices_other_images_and_another_parent(tmp_path, files):
+def test_a_resumed_run_notices_other_images_and_another_parent(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(Run, "_task_seconds", lambda _: 1.0)  # so the parents' results are equal
     run, data = tmp_path / "run", folder_of(files, tmp_path / "new", "ac")
     first_run(run, epoch_scale=0.01)
     with pytest.raises(Stop):

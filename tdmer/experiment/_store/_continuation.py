@@ -10,6 +10,7 @@ from tdmer.experiment._settings import AUTO, Role, names_with
 from tdmer.experiment._store._checkpoint import Checkpoint
 from tdmer.experiment._store._finished import read_finished
 from tdmer.experiment._store._folder import START_AGAIN
+from tdmer.experiment._store._results import TaskResult
 from tdmer.learners import LEARNERS
 
 
@@ -52,14 +53,15 @@ def _refuse_changes(folder: Path, config: Mapping[str, Any], given: Mapping[str,
 
 
 def check_parent(parent: Checkpoint, child: Checkpoint, folder: str) -> None:
-    """Refuse to resume `child` if `folder` no longer holds the run that it began from.
-
-    The tasks' results include their timings, so even a repeat of that run is noticed.
-    """
-    inherited = child.finished[: len(child.lineage.inherited) if child.lineage else 0]
-    if [x.without_confusion() for x in inherited] != [
-        x.without_confusion() for x in parent.finished
-    ]:
+    """Refuse to resume `child` if `folder` no longer holds the run that it began from."""
+    tasks = len(child.lineage.inherited) if child.lineage else 0
+    if _history(child, tasks) != _history(parent, len(parent.finished)):
         raise SettingsError(
             f"{folder} no longer holds the run that this one began from; {START_AGAIN}"
         )
+
+
+def _history(run: Checkpoint, tasks: int) -> list[tuple[list[str], TaskResult]]:
+    """The names of the classes seen after each of the first `tasks` tasks, and its results."""
+    names = run.lineage.class_names if run.lineage else []
+    return [(names[: task.classes], task.without_confusion()) for task in run.finished[:tasks]]
