@@ -21,6 +21,14 @@ def _linear(in_features: int, out_features: int, bias: bool = True) -> nn.Linear
     return layer
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+    """In float32 on a CPU, where torch's bf16 attention has a much slower backward pass."""
+    if not (query.is_cpu and query.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(query, key, value, visible)
+    with torch.autocast("cpu", enabled=False):
+        return _attend(query.float(), key.float(), value.float(), visible).bfloat16()
+
+
 class _Block(nn.Module):
     """What both blocks share: projections, pre-LayerNorm, an MLP and stochastic depth."""
 
@@ -83,7 +91,7 @@ class GatedPositionalBlock(_Block):
         x = self.norm(patches)
         query, key, value = (self.by_head(f(x)) for f in (self.query, self.key, self.value))
         # Blending the results, not the weights, lets the content half use a fused kernel.
-        by_content = F.scaled_dot_product_attention(query, key, value)
+        by_content = _attend(query, key, value)
         if places is None:
             weights = self.position(self.offsets).permute(2, 0, 1).softmax(dim=2)
             by_position = torch.einsum("hqk,nhkd->nhqd", weights, value)
@@ -108,5 +116,5 @@ class TaskAttentionBlock(_Block):
         query, key, value = map(
             self.by_head, (self.query(x[:, :tasks]), self.key(x), self.value(x))
         )
-        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=visible)
+        attended = _attend(query, key, value, visible)
         return self.add_branches(tokens, attended, (patches.shape[0], tasks, 1))

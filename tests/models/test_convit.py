@@ -59,6 +59,26 @@ def test_task_attention_equals_one_pass_for_each_token():
     torch.testing.assert_close(block(tokens, patches).flatten(0, 1), torch.stack(expected))
 
 
+def test_attention_on_a_cpu_stays_in_float32_under_bf16(monkeypatch):
+    attend, dtypes = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(*arguments):
+        attended = attend(*arguments)
+        dtypes.append(attended.dtype)
+        return attended
+
+    torch.manual_seed(0)
+    model, images = TokenTransformer((3, 8, 8), 4, 8, 2, 1).eval(), torch.randn(4, 3, 8, 8)
+    model.grow(2)
+    model.grow(2)
+    exact = model(images).logits
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    with torch.autocast("cpu"):
+        logits = model(images).logits
+    assert dtypes == [torch.float32] * 2
+    torch.testing.assert_close(logits.float(), exact, atol=0.05, rtol=0)
+
+
 def test_stochastic_depth_rises_and_drops_whole_branches():
     torch.manual_seed(0)
     model = TokenTransformer((3, 8, 8), patch_size=4, width=6, heads=2, depth=5)
