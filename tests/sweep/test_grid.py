@@ -15,6 +15,8 @@ SHIPPED = {
     "icarl-short": 2,
     "acil": 3,
     "acil-table": 72,
+    "acil-table-imagenet100": 72,
+    "acil-table-imagenet1k": 72,
     "rivals-quick": 75,
     "table1": 72,
     "table2": 24,
