@@ -8,7 +8,9 @@ from tdmer._report._comparable import Config, effective, key
 from tdmer.experiment import (
     PRESETS,
     PUBLISHED,
+    PUBLISHED_RIVALS,
     Role,
+    Values,
     fill_codec_defaults,
     load_settings,
     names_with,
@@ -33,16 +35,18 @@ class PaperFigure(NamedTuple):
 
 def paper_figure(settings: Config) -> PaperFigure | None:
     wanted = key(settings, _OF_THE_MACHINE)
-    for preset, codec, figure in _figures(settings["learner"]):
-        if key(preset_settings(preset, settings["learner"], codec), _OF_THE_MACHINE) == wanted:
+    method = settings["learner"], settings.get("codec", "raw")
+    for preset, flags, figure in _figures():
+        is_candidate = (flags["learner"], flags["codec"]) == method
+        if is_candidate and key(preset_settings(preset, flags), _OF_THE_MACHINE) == wanted:
             return figure
     return None
 
 
-def preset_settings(preset: str, learner_name: str, codec: str) -> Config:
+def preset_settings(preset: str, flags: Values) -> Config:
     """The effective settings of the preset's run, worked out without its data."""
-    settings = load_settings(preset, None, {"learner": learner_name, "codec": codec})
-    learner = LEARNERS[learner_name]
+    settings = load_settings(preset, None, flags)
+    learner = LEARNERS[settings.learner]
     classes, side, stem = _WHOLE_DATA_SETS[str(PRESETS[preset]["dataset"])]
     backbone = learner.own_backbone or settings.backbone
     settings = replace(
@@ -56,9 +60,13 @@ def preset_settings(preset: str, learner_name: str, codec: str) -> Config:
     return effective(settings.config(), 1, learner.uses_memory)
 
 
-def _figures(learner: str) -> Iterator[tuple[str, str, PaperFigure]]:
+def _figures() -> Iterator[tuple[str, Values, PaperFigure]]:
     for preset, rows in PUBLISHED.items():
         for row in rows:
             for codec, figures in (("raw", row.raw), ("cp", row.cp)):
-                if row.learner == learner and figures:
-                    yield preset, codec, PaperFigure(*figures, row.source)
+                if figures:
+                    flags: Values = {"learner": row.learner, "codec": codec}
+                    yield preset, flags, PaperFigure(*figures, row.source)
+    for preset, rivals in PUBLISHED_RIVALS.items():
+        for rival in rivals:
+            yield preset, rival.flags, PaperFigure(*rival.figures, rival.source)

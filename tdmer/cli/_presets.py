@@ -17,8 +17,8 @@ def print_presets(console: Console) -> None:
         for row in PUBLISHED.get(name, []):
             table.add_row(row.learner, _figures(row.raw), _figures(row.cp or ()), row.source)
         console.print(table if table.rows else "")
-        for row in PUBLISHED_RIVALS.get(name, []):
-            console.print(f"--learner {row.learner}: {_figures(row.raw)} in {row.source}")
+        for rival in PUBLISHED_RIVALS.get(name, []):
+            console.print(f"{_as_typed(rival.flags)}: {_figures(rival.figures)} in {rival.source}")
     console.print(
         "Figures are Avg / Last in percent, as published. Each learner has its own schedule."
     )
@@ -26,6 +26,11 @@ def print_presets(console: Console) -> None:
 
 def _describe(values: Values) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
+
+
+def _as_typed(flags: Values) -> str:
+    typed = (f"--{name}" if x is True else f"--{name} {x}" for name, x in flags.items())
+    return " ".join(typed).replace("_", "-")
 
 
 def _figures(figures: tuple[float | None, ...]) -> str:

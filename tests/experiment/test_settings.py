@@ -84,9 +84,7 @@ def test_a_preset_follows_the_learner():
 def test_the_flags_of_each_published_rival_are_valid():
     for preset, rows in PUBLISHED_RIVALS.items():
         for row in rows:
-            words = [part.split() for part in f"learner {row.learner}".split("--")]
-            flags = {name: value[0] if value else True for name, *value in words}
-            assert flags.items() <= load_settings(preset, flags=flags).config().items()
+            assert row.flags.items() <= load_settings(preset, flags=row.flags).config().items()
 
 
 def test_published_figures_belong_to_presets_and_learners():

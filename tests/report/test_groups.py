@@ -17,7 +17,7 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._loading import load_settings
 from tdmer.experiment._planning._compression import fill_codec_defaults
 from tdmer.experiment._planning._planner import _fill_defaults
-from tdmer.experiment._settings._published import PUBLISHED
+from tdmer.experiment._settings._published import PUBLISHED, PUBLISHED_RIVALS
 from tdmer.learners._registry import LEARNERS
 from tests.report.made_up import AUTO, write_run
 
@@ -188,13 +188,17 @@ def test_each_preset_as_a_run_resolves_it_finds_its_figures(preset):
     sizes = {"cifar100": (100, 32), "tiny": (200, 64), "imagenet1k": (1000, 224)}
     classes, side = sizes.get(preset.split("-")[0], (100, 224))
     dataset = SimpleNamespace(image_shape=(3, side, side))
-    for row in PUBLISHED[preset]:
-        for codec, figures in {"raw": row.raw, "cp": row.cp or row.raw}.items():
-            flags = {"learner": row.learner, "codec": codec if row.cp else "raw"}
-            settings = fill_codec_defaults(load_settings(preset, None, flags))
-            config = _fill_defaults(settings, dataset, classes, torch.device("cpu")).config()
-            found = paper_figure(effective(config, 1, LEARNERS[row.learner].uses_memory))
-            assert found == (*figures, row.source)
+    rows = [
+        ({"learner": row.learner, "codec": codec}, row.source, figures)
+        for row in PUBLISHED[preset]
+        for codec, figures in (("raw", row.raw), ("cp", row.cp))
+        if figures
+    ]
+    for flags, source, figures in rows + PUBLISHED_RIVALS.get(preset, []):
+        settings = fill_codec_defaults(load_settings(preset, None, flags))
+        config = _fill_defaults(settings, dataset, classes, torch.device("cpu")).config()
+        found = paper_figure(effective(config, 1, LEARNERS[settings.learner].uses_memory))
+        assert found == (*figures, source)
 
 
 def test_heirs_of_like_runs_are_alike_and_have_a_baseline(tmp_path):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_ACIL = "ACIL supplement"
+
 
 class Published(NamedTuple):
     learner: str
@@ -21,7 +23,7 @@ def _dytox(*row: float) -> list[Published]:
 
 
 def _acil(**averages: float) -> list[Published]:
-    return [Published(name, "ACIL supplement", (avg, None)) for name, avg in averages.items()]
+    return [Published(name, _ACIL, (avg, None)) for name, avg in averages.items()]
 
 
 PUBLISHED: dict[str, list[Published]] = {
@@ -100,24 +102,38 @@ PUBLISHED: dict[str, list[Published]] = {
 }
 
 
-def _mae_cil(table: int, avg: float, last: float) -> Published:
-    return Published("mae-cil --codec patches", f"TDMER Table {table}", (avg, last))
+class PublishedRival(NamedTuple):
+    """A method that takes more settings than a learner's name."""
+
+    flags: dict[str, object]
+    source: str
+    figures: tuple[float, float | None]  # Avg and Last
 
 
-def _added_to_hosts(mnemonics: float, rmm: float) -> list[Published]:
-    return _acil(**{"lucir --mnemonics --codec raw": mnemonics, "aanets --rmm --codec raw": rmm})
+def _mae_cil(table: int, avg: float, last: float) -> PublishedRival:
+    flags: dict[str, object] = {"learner": "mae-cil", "codec": "patches"}
+    return PublishedRival(flags, f"TDMER Table {table}", (avg, last))
 
 
-# Methods that take more flags than a learner's name. `raw` has the figures with those flags.
-PUBLISHED_RIVALS: dict[str, list[Published]] = {
+def _added_to_hosts(mnemonics: float, rmm: float) -> list[PublishedRival]:
+    return [
+        PublishedRival({"learner": host, flag: True, "codec": "raw"}, _ACIL, (avg, None))
+        for host, flag, avg in (("lucir", "mnemonics", mnemonics), ("aanets", "rmm", rmm))
+    ]
+
+
+_CIM = PublishedRival(
+    {"learner": "foster", "codec": "cim-learnt", "raw_fraction": 0, "augment": "autoaugment"},
+    "TDMER Table 5",
+    (77.94, None),
+)
+
+PUBLISHED_RIVALS: dict[str, list[PublishedRival]] = {
     "cifar100-b0-inc10": [_mae_cil(10, 79.12, 68.40)],
     "cifar100-b0-inc5": [_mae_cil(10, 78.76, 65.22)],
     "cifar100-b0-inc2": [_mae_cil(10, 76.95, 63.12)],
     "cifar100-b50-inc10": _added_to_hosts(64.59, 68.86),
     "cifar100-b50-inc5": _added_to_hosts(62.59, 67.61),
     "cifar100-b50-inc2": _added_to_hosts(61.02, 66.21),
-    "imagenet100-b0-inc10": [
-        Published("foster --codec cim-learnt", "TDMER Table 5", (77.94, None)),
-        _mae_cil(5, 79.54, 70.29),
-    ],
+    "imagenet100-b0-inc10": [_CIM, _mae_cil(5, 79.54, 70.29)],
 }
