@@ -2,6 +2,7 @@
 
 from tdmer._sweep._best import MEASURES, Criterion, hold_contests
 from tdmer._sweep._checks import check_against_data, find_slots
+from tdmer._sweep._command import as_flags
 from tdmer._sweep._file import Values, read_sweep_file
 from tdmer._sweep._job import Job
 from tdmer._sweep._pool import Subprocess, run_in_slots

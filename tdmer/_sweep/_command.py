@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tdmer._sweep._best import Outcome
@@ -18,11 +18,15 @@ def final_command(outcome: Outcome) -> str:
     del values["validation"]
     if isinstance(run.settings.class_order, list):
         values["class_order"] = _spelt_order(outcome)
-    words = ["tdmer", "run", *(("--preset", run.preset) if run.preset else ())]
+    preset = ("--preset", run.preset) if run.preset else ()
+    return shlex.join(["tdmer", "run", *preset, *as_flags(values)])
+
+
+def as_flags(values: Mapping[str, Any]) -> Iterator[str]:
+    """The words that give these settings to `tdmer run`."""
     for name, value in values.items():
         if value is not None and DECLARATIONS[name].panel:  # None stands for an ignored setting
-            words += _flags(name, value)
-    return shlex.join(words)
+            yield from _flags(name, value)
 
 
 def _flags(name: str, value: Any) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from rich.console import Console
 
 from tdmer._api import make_table
+from tdmer._sweep import as_flags
 from tdmer.experiment import LEARNER_CHANGES, PRESETS, PUBLISHED, PUBLISHED_RIVALS, Values
 
 
@@ -18,7 +19,8 @@ def print_presets(console: Console) -> None:
             table.add_row(row.learner, _figures(row.raw), _figures(row.cp or ()), row.source)
         console.print(table if table.rows else "")
         for rival in PUBLISHED_RIVALS.get(name, []):
-            console.print(f"{_as_typed(rival.flags)}: {_figures(rival.figures)} in {rival.source}")
+            flags = " ".join(as_flags(rival.flags))
+            console.print(f"{flags}: {_figures(rival.figures)} in {rival.source}")
     console.print(
         "Figures are Avg / Last in percent, as published. Each learner has its own schedule."
     )
@@ -26,11 +28,6 @@ def print_presets(console: Console) -> None:
 
 def _describe(values: Values) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items() if value is not None)
-
-
-def _as_typed(flags: Values) -> str:
-    typed = (f"--{name}" if x is True else f"--{name} {x}" for name, x in flags.items())
-    return " ".join(typed).replace("_", "-")
 
 
 def _figures(figures: tuple[float | None, ...]) -> str:
