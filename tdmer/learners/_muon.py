@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any, cast
 
 import torch
@@ -100,15 +100,22 @@ class _MatrixBatch:
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Brings each matrix's singular values close to each other, and its length to 1."""
+    """Brings each matrix's singular values close to each other, and its length to 1.
+
+    An iteration is X ← (a + bG + cG²)·X, where G = X·Xᵀ. It runs on the small G, and the wide X is
+    multiplied only once, by the product of those factors.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     a, b, c = _POLYNOMIAL
     x = _unit(matrices)
+    gram, factors = x @ x.mT, list[Tensor]()
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return _unit(x)
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return _unit(reduce(torch.bmm, reversed(factors)) @ x)
 
 
 def _unit(matrices: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """3×3 convolution on a CPU in Winograd's form, with its gradients. The twin is F.conv2d."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from torch.nn.grad import conv2d_weight
 from tdmer.ops._backends import CPU_LEVELS, _native_module, backend_name
 from tdmer.ops._library import _register
 
-CHANNELS = (16, 32, 64, 128)  # with more, the transformed weights outgrow the cache
+CHANNELS = (16, 32, 64, 128)  # of the native kernels; with more, their weights outgrow the cache
+_MOST_WIDE_VALUES = 1 << 23  # of a wider layer's maps, whose points are all in memory at once
 
 
 def suits_winograd(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -24,7 +26,7 @@ def suits_winograd(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.conv2d with a padding of 1, for tensors that it `takes`. The result is channels-last."""
+    """F.conv2d with a padding of 1, where `suits_winograd`. The result is channels-last."""
     return _Convolution.apply(channels_last(maps), weight, bias)
 
 
@@ -63,15 +65,21 @@ def _is_float32(tensor: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def _are_maps(maps: Tensor) -> bool:
-    is_shaped = maps.dim() == 4 and maps.shape[1] in CHANNELS and maps.numel() > 0
-    return is_shaped and _is_float32(maps, maps.shape)
+    if not (maps.dim() == 4 and maps.numel() > 0 and _is_float32(maps, maps.shape)):
+        return False
+    return maps.shape[1] in CHANNELS or _are_wide(maps)
+
+
+def _are_wide(maps: Tensor) -> bool:
+    """Whether the maps fill their tiles, and have enough pixels to repay transforming weights."""
+    count, channels, height, width = maps.shape
+    is_repaid = min(height, width) >= _TILE and count * height * width >= channels
+    return channels > max(CHANNELS) and is_repaid and maps.numel() <= _MOST_WIDE_VALUES
 
 
 def _allocate_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not suits_winograd(maps, weight, bias):
-        raise ValueError(
-            f"Expected float32 maps and 3×3 weights on the CPU, of {CHANNELS} channels."
-        )
+        raise ValueError("Expected float32 maps and 3×3 weights on the CPU that suit Winograd.")
     return torch.empty_like(maps, memory_format=torch.channels_last)
 
 
@@ -80,6 +88,9 @@ def _run_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = _allocate_convolve(maps, weight, bias)
     if backend_name("cpu") not in CPU_LEVELS:
         return out.copy_(_twin_convolve(maps, weight, bias))
+    if _are_wide(maps):
+        out.copy_(_wide_convolve(maps, weight))
+        return out if bias is None else out.add_(bias[:, None, None])
     bias = None if bias is None else bias.contiguous()
     maps, weight = channels_last(maps), channels_last(weight)
     launch("convolve", maps, *addresses(maps, weight, bias, out))
@@ -88,7 +99,7 @@ def _run_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _allocate_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
     if not (_are_maps(maps) and _is_float32(gradient, maps.shape)):
-        raise ValueError(f"Expected like float32 maps on the CPU, of {CHANNELS} channels.")
+        raise ValueError("Expected like float32 maps on the CPU that suit Winograd.")
     return channels_last(maps.new_empty(maps.shape[1], maps.shape[1], 3, 3))
 
 
@@ -97,6 +108,8 @@ def _run_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
     out = _allocate_correlate(maps, gradient)
     if backend_name("cpu") not in CPU_LEVELS:
         return out.copy_(_twin_correlate(maps, gradient))
+    if _are_wide(maps):
+        return out.copy_(_wide_correlate(maps, gradient))
     maps, gradient = channels_last(maps), channels_last(gradient)
     launch("correlate", maps, *addresses(maps, gradient, out))
     return out
@@ -137,6 +150,63 @@ def _kernels(level: str) -> Any:
 
 
 WINOGRAD_OPS = torch.ops.tdmer._convolve, torch.ops.tdmer._correlate
+
+
+# A wide layer's 36 products are large enough for torch's own matrix product.
+
+_TILE, _PATCH = 4, 6
+
+
+def _wide_convolve(maps: Tensor, weight: Tensor) -> Tensor:
+    count, channels, height, width = maps.shape
+    of_patches, of_taps, of_tiles = _transforms()
+    taps, points = weight.permute(2, 3, 0, 1).reshape(9, -1), _points(maps, of_patches)
+    products = torch.empty_like(points)
+    # A few of the weights' points at a time, so that they are still in the cache.
+    for rows, values, out in zip(*(x.split(6) for x in (of_taps, points, products)), strict=True):
+        torch.bmm(values, (rows @ taps).view(-1, channels, channels).mT, out=out)
+    down, across = -(-height // _TILE), -(-width // _TILE)
+    tiles = (of_tiles.T @ products.flatten(1)).view(_TILE, _TILE, count, down, across, channels)
+    pixels = tiles.permute(2, 3, 0, 4, 1, 5).reshape(count, _TILE * down, _TILE * across, channels)
+    return pixels[:, :height, :width].permute(0, 3, 1, 2)
+
+
+def _wide_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
+    of_patches, of_taps, of_tiles = _transforms()
+    products = _points(gradient, of_tiles).mT @ _points(maps, of_patches)
+    return (of_taps.T @ products.flatten(1)).view(3, 3, *products.shape[1:]).permute(2, 3, 0, 1)
+
+
+def _points(maps: Tensor, transform: Tensor) -> Tensor:
+    """(36, tiles, channels), from each tile or from the patch around it, as the transform takes."""
+    side, (channels, height, width) = math.isqrt(transform.shape[1]), maps.shape[1:]
+    margin = (side - _TILE) // 2
+    margins = 0, 0, margin, margin + -width % _TILE, margin, margin + -height % _TILE
+    squares = F.pad(maps.permute(0, 2, 3, 1), margins).unfold(1, side, _TILE).unfold(2, side, _TILE)
+    points = transform @ squares.permute(4, 5, 0, 1, 2, 3).reshape(side * side, -1)
+    return points.view(_PATCH**2, -1, channels)
+
+
+def _transforms() -> list[Tensor]:
+    """To the 36 points: from a patch, from the 9 taps, and from a tile's gradient.
+
+    They are Bᵀ, G and A of csrc/cpu/winograd_tiles.h, applied along both sides.
+    """
+    of_patch = [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+    divisors = {0: 4, 1: -6, -1: -6, 2: 24, -2: 24}  # by point; the sixth is infinity
+    of_taps = [*([x**n / by for n in range(3)] for x, by in divisors.items()), [0, 0, 1]]
+    of_tile = [*([x**n for n in range(_TILE)] for x in divisors), [0, 0, 0, 1]]
+    sides = (
+        torch.tensor(x, dtype=torch.float32, device="cpu") for x in (of_patch, of_taps, of_tile)
+    )
+    return [torch.kron(x, x) for x in sides]
 
 
 # A stage of a CIFAR ResNet on a CPU, with BatchNorm, shortcuts and ReLU inside the convolutions.

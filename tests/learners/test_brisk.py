@@ -39,6 +39,16 @@ def test_orthogonalising_evens_the_singular_values_and_keeps_the_vectors(shape):
     assert values.max() < 2 * values.min()
 
 
+@pytest.mark.parametrize("rank", [1, 5, 64])
+def test_orthogonalising_is_the_plain_iteration_even_for_a_matrix_of_low_rank(rank):
+    matrix = random(64, rank) @ random(rank, 576)
+    x = matrix.double() / matrix.norm()
+    for _ in range(4):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    assert (orthogonalise(matrix[None])[0] - x / x.norm()).norm() < 2e-3
+
+
 def test_muon_turns_a_convolution_by_the_rate_and_gives_the_rest_to_adam():
     filters, bias = torch.nn.Parameter(random(8, 4, 3, 3)), torch.nn.Parameter(torch.zeros(2))
     before, slope = filters.detach().clone(), random(8, 36).view_as(filters)

@@ -26,10 +26,28 @@ def draw(count, channels, height, width):
 @settings(max_examples=8)
 @given(st.integers(1, 7), st.integers(1, 18), st.integers(1, 13), st.integers(1, 3))
 def test_it_is_torchs_convolution(threads, level, channels, count, height, width, thread_count):
-    *tensors, gradient = draw(count, channels, height, width)
     threads(thread_count)
     with _backends.use_backend(find_backend(level)):
-        found = with_gradients(_convolution.convolve, tensors, gradient)
+        check_against_torch(count, channels, height, width)
+
+
+@pytest.mark.parametrize("shape", [(16, 256, 4, 4), (11, 512, 7, 7), (3, 130, 9, 14)])
+def test_a_wide_layer_is_torchs_convolution(shape, monkeypatch):
+    monkeypatch.delattr(_convolution, "_twin_convolve")
+    monkeypatch.delattr(_convolution, "_twin_correlate")
+    with _backends.use_backend(find_backend("baseline")):
+        check_against_torch(*shape)
+
+
+@pytest.mark.parametrize("shape", [(15, 256, 4, 4), (99, 256, 3, 9), (11, 256, 56, 56)])
+def test_a_wide_layer_is_left_to_torch_where_that_is_faster_or_far_smaller(shape):
+    maps = torch.zeros(()).expand(shape)
+    assert not _convolution.suits_winograd(maps, torch.zeros(256, 256, 3, 3), None)
+
+
+def check_against_torch(*shape):
+    *tensors, gradient = draw(*shape)
+    found = with_gradients(_convolution.convolve, tensors, gradient)
     doubles = [x.double() for x in tensors]
     expected = with_gradients(lambda *x: F.conv2d(*x, padding=1), doubles, gradient)
     for ours, exact in zip(found, expected, strict=True):
