@@ -16,9 +16,9 @@ from bench.rig import Rig
 from bench.table import Entry, Row, versus
 from bench.tensorly_rival import MISSING, default_error, fastest_float_parafac, is_installed
 from tdmer import ops
+from tdmer.ops import _twin_float
+from tdmer.ops._float_layout import DEFAULT_CODE_SWEEPS, DEFAULT_SWEEPS, float_recipe_for
 from tdmer.ops._layout import LEVELS, WEIGHT_BYTES, ZERO_POINT, ImageShape, image_shape
-from tdmer.ops._parafac import twin as float_twin
-from tdmer.ops._parafac.layout import DEFAULT_CODE_SWEEPS, DEFAULT_SWEEPS, float_recipe_for
 from tests.float_cases import feature_maps, store_of
 
 TIMES_TENSORLY, TIMES_THE_TWIN, TIMES_BMM = 50, 3, 2
@@ -110,7 +110,7 @@ def _encode_with_twin(maps: Tensor, rank: int, sweeps: int, piece: int) -> None:
     recipe = float_recipe_for(shape, rank, sweeps, 0, maps.device)
     for part in maps.split(piece):
         codes = part.new_empty(len(part), ops.float_code_bytes(shape, rank), dtype=torch.uint8)
-        float_twin.float_encode(part, recipe, 0, codes, part.dtype)
+        _twin_float.float_encode(part, recipe, 0, codes, part.dtype)
 
 
 def _reconstruction_rows(rig: Rig, case: Case, maps: Tensor) -> Iterator[Row]:
@@ -142,7 +142,7 @@ def reconstruct_with_bmm(
     components = codes[index].unflatten(1, (-1, WEIGHT_BYTES + sum(shape)))
     weights = components[:, :, :WEIGHT_BYTES].contiguous().view(torch.bfloat16).to(precision)
     a, b, c = components[:, :, WEIGHT_BYTES:].to(precision).sub_(ZERO_POINT).split(shape, dim=2)
-    pairs = float_twin.khatri_rao(b * (weights / LEVELS**3), c)
+    pairs = _twin_float.khatri_rao(b * (weights / LEVELS**3), c)
     return torch.bmm(a.mT, pairs).to(dtype).unflatten(2, shape[1:])
 
 

@@ -1,4 +1,4 @@
-// The sweeps of one `parafac` fit. tdmer/ops/_parafac/twin.py defines the steps and their
+// The sweeps of one `parafac` fit. tdmer/ops/_twin_float.py defines the steps and their
 // names, and parafac_state.h says what a Team is.
 #pragma once
 

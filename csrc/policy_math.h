@@ -1,5 +1,5 @@
 // The integer arithmetic of the policy op's transforms, for the CPU and CUDA kernels alike.
-// tdmer/ops/_twin_policy.py defines it. The functions are static, because the linker would
+// tdmer/ops/_twin_batch.py defines it. The functions are static, because the linker would
 // otherwise merge the copies that were built for different instruction sets.
 #pragma once
 

@@ -1,6 +1,6 @@
-// The stream of docs/reference/formats.md. tdmer/ops/_sparse/ defines the arithmetic and
-// builds the tables. A block is one channel of a tile; its entries go by anti-diagonal, and along
-// a diagonal by row, which is called the lane.
+// The stream of docs/reference/formats.md. tdmer/ops/_twin_sparse.py defines the arithmetic, and
+// _sparse_format.py builds the tables. A block is one channel of a tile; its entries go by
+// anti-diagonal, and along a diagonal by row, which is called the lane.
 #pragma once
 
 #include <cstdint>

@@ -19,16 +19,8 @@ from torch import Tensor
 
 from tdmer.data._benchmarks import open_cifar100
 from tdmer.data._dataset import DataOptions
-from tdmer.ops._sparse import format as f
-from tdmer.ops._sparse.tables import (
-    EXTENT_DISTRIBUTIONS,
-    TOKEN_DISTRIBUTIONS,
-    Tables,
-    expand,
-    neighbourhoods,
-    token_of,
-)
-from tdmer.ops._sparse.twin import choose_levels, transform
+from tdmer.ops import _sparse_format as f
+from tdmer.ops._twin_sparse import choose_levels, transform
 
 Model = dict[str, Any]
 
@@ -51,7 +43,7 @@ class Samples(NamedTuple):
     tokens: Tensor
 
 
-def training_cores(folder: Path, tables: Tables) -> list[Tensor]:
+def training_cores(folder: Path, tables: f.Tables) -> list[Tensor]:
     split = open_cifar100(DataOptions(folder)).train
     rows = torch.arange(len(CIFAR_STEPS) * CIFAR_IMAGES) * 20
     cifar = split.read(rows).unflatten(0, (CIFAR_IMAGES, -1)).unbind(1)
@@ -63,12 +55,12 @@ def training_cores(folder: Path, tables: Tables) -> list[Tensor]:
     return [transform(f.to_tiles(x), tables, round(f.STEP_SCALE / step)) for x, step in batches]
 
 
-def collect(core: Tensor, tables: Tables) -> tuple[Samples, Tensor]:
+def collect(core: Tensor, tables: f.Tables) -> tuple[Samples, Tensor]:
     """The coded entries, and rows of (class, previous tile's, previous channel's, extent)."""
     values, _, extents, _ = choose_levels(core, tables)
-    tokens = token_of(values.abs())
+    tokens = f.token_of(values.abs())
     earlier = [F.pad(tokens, (0, 0, gap, -gap)) for gap in (1, 2)]
-    sums = neighbourhoods(earlier[0], earlier[1], F.pad(tokens, (0, 0, 0, 0, 1, -1)))
+    sums = f.neighbourhoods(earlier[0], earlier[1], F.pad(tokens, (0, 0, 0, 0, 1, -1)))
     kind, diagonal = torch.arange(3)[:, None, None], torch.arange(f.DIAGONALS)[:, None]
     row, tile = torch.arange(f.TILE), torch.arange(core.shape[1])[:, None, None, None]
     extent = extents[..., None, None]
@@ -138,7 +130,7 @@ def cut_scores(counts: Tensor) -> list[int]:
     spans = torch.stack([code_bits((totals - start).clamp_min(0)) for start in totals])
     spans[torch.ones_like(spans).tril() > 0] = math.inf
     best, choices = spans[0], []
-    for _ in range(TOKEN_DISTRIBUTIONS - 1):
+    for _ in range(f.TOKEN_DISTRIBUTIONS - 1):
         best, starts = (best[:, None] + spans).min(0)
         choices.append(starts)
     thresholds = [f.SCORES]
@@ -165,9 +157,9 @@ def cluster_extents(contexts: Tensor) -> tuple[Tensor, Tensor]:
     nearby = F.avg_pool2d(counts.movedim(3, 1), 3, 1, 1).movedim(1, 3)
     smoothed = (counts + 0.5 * nearby + counts.mean((1, 2), keepdim=True) * 0.01).flatten(0, 2)
     means = smoothed @ torch.arange(16.0) / smoothed.sum(1)
-    groups = (means.argsort().argsort() * EXTENT_DISTRIBUTIONS) // len(means)
+    groups = (means.argsort().argsort() * f.EXTENT_DISTRIBUTIONS) // len(means)
     for _ in range(30):
-        totals = torch.zeros(EXTENT_DISTRIBUTIONS, 16).index_add_(0, groups, smoothed) + 0.01
+        totals = torch.zeros(f.EXTENT_DISTRIBUTIONS, 16).index_add_(0, groups, smoothed) + 0.01
         groups = (smoothed @ (totals / totals.sum(1, keepdim=True)).log().T).argmax(1)
     return groups.view(3, 16, 16), totals
 
@@ -196,10 +188,10 @@ def neutral_model() -> Model:
     return {
         "weights": torch.zeros(3, f.DIAGONALS, 2, 5).long().tolist(),
         "priors": torch.zeros(3, len(f.EXTENTS), 32).long().tolist(),
-        "thresholds": list(range(1, TOKEN_DISTRIBUTIONS)),
+        "thresholds": list(range(1, f.TOKEN_DISTRIBUTIONS)),
         "extents": torch.zeros(3, 16, 16).long().tolist(),
         "frequencies": [[200, 24, *[4] * 6, *[1] * 8]]
-        * (TOKEN_DISTRIBUTIONS + EXTENT_DISTRIBUTIONS),
+        * (f.TOKEN_DISTRIBUTIONS + f.EXTENT_DISTRIBUTIONS),
     }
 
 
@@ -214,14 +206,14 @@ def as_text(value: Any) -> str:
 
 def main(folder: str, out: str) -> None:
     torch.manual_seed(0)
-    scorer, tables = Scorer(), expand(neutral_model())
+    scorer, tables = Scorer(), f.expand(neutral_model())
     cores = training_cores(Path(folder), tables)
     for number in range(ROUNDS):
         parts, contexts = zip(*(collect(core, tables) for core in cores), strict=True)
         samples = Samples(*map(torch.cat, zip(*parts, strict=True)))
         scorer.fit(samples)
         model = build_model(scorer, samples, torch.cat(contexts))
-        tables = expand(model)
+        tables = f.expand(model)
         Path(out).write_text(as_text(model))
         print(f"round {number + 1}: {len(samples.tokens):,} entries", flush=True)
 

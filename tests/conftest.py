@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tdmer.ops import _backends
-from tdmer.ops._backend import PartialBackend
+from tdmer.ops._backends import PartialBackend
 from tdmer.ops._native_backend import NativeBackend
 
 BACKENDS = (

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tdmer import ops
-from tdmer.ops._parafac.twin import khatri_rao
+from tdmer.ops._twin_float import khatri_rao
 from tests.photos import photo_crops
 
 

@@ -40,7 +40,6 @@ def module_name(path):
 
 FILES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
 PACKAGES = {name for name, path in FILES.items() if path.name == "__init__.py"}
-DOORS = PACKAGES - {"tdmer.ops._sparse", "tdmer.ops._parafac"}  # folders of ops, with no doors
 
 
 def imported_modules(source):
@@ -66,7 +65,7 @@ def layers(modules):
 
 def passes_a_door(importer, imported):
     """Whether `imported` lies inside a package that `importer` is outside of."""
-    around = (door for door in DOORS if imported.startswith(f"{door}."))
+    around = (door for door in PACKAGES if imported.startswith(f"{door}."))
     return any(not f"{importer}.".startswith(f"{door}.") for door in around)
 
 

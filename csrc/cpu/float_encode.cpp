@@ -1,4 +1,4 @@
-// One float tensor's code. tdmer/ops/_parafac/twin.py defines the steps and their names.
+// One float tensor's code. tdmer/ops/_twin_float.py defines the steps and their names.
 #include <math.h>
 
 #include "cpu/float_blocks.h"

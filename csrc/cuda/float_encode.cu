@@ -1,5 +1,5 @@
 // Codes of float tensors in one launch, a block taking one tensor at a time.
-// tdmer/ops/_parafac/twin.py defines the steps and their names.
+// tdmer/ops/_twin_float.py defines the steps and their names.
 #include "cuda/code.cuh"
 #include "cuda/float_algebra.cuh"
 #include "cuda/float_encode_plan.h"

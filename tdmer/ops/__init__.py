@@ -53,6 +53,16 @@ from tdmer.ops._cp import (
     quantize,
     reconstruct,
 )
+from tdmer.ops._float_codes import (
+    as_float_tensors,
+    check_finite,
+    decode_float_cp,
+    encode_float_cp,
+    float_batch,
+    float_code_bytes,
+)
+from tdmer.ops._float_fit import RankScan, parafac, scan_ranks
+from tdmer.ops._float_layout import check_tensor_shape, raw_float_bytes
 from tdmer.ops._gpu import driver_version, upload, why_no_gpu
 from tdmer.ops._layout import (
     KIND_CODED,
@@ -69,19 +79,8 @@ from tdmer.ops._layout import (
     named_transform,
 )
 from tdmer.ops._native_backend import is_native_shape
-from tdmer.ops._parafac.api import (
-    as_float_tensors,
-    check_finite,
-    decode_float_cp,
-    encode_float_cp,
-    float_batch,
-    float_code_bytes,
-)
-from tdmer.ops._parafac.fit import RankScan, parafac, scan_ranks
-from tdmer.ops._parafac.layout import check_tensor_shape, raw_float_bytes
-from tdmer.ops._sparse.codes import decode_sparse, encode_sparse, round_trip_sparse
-from tdmer.ops._sparse.format import MAX_INVERSE_STEP
-from tdmer.ops._sparse.tables import VERSION
+from tdmer.ops._sparse_codes import decode_sparse, encode_sparse, round_trip_sparse
+from tdmer.ops._sparse_format import MAX_INVERSE_STEP, VERSION
 
 __all__ = [
     "Augment",

@@ -5,22 +5,21 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from tdmer.ops import _float_layout as floats
 from tdmer.ops import _native_backend
-from tdmer.ops._backend import Backend, PartialBackend
+from tdmer.ops._backend import Backend, TwinBackend
 from tdmer.ops._gpu import why_no_gpu
 from tdmer.ops._layout import ImageShape
 from tdmer.ops._native_backend import NativeBackend, is_native_shape
-from tdmer.ops._parafac import layout as floats
 from tdmer.ops._self_test import OPS
-from tdmer.ops._twin_backend import TwinBackend
 from tdmer.ops._verdicts import faults_on_gpu
 
 TWIN = TwinBackend()
@@ -35,6 +34,19 @@ class BackendStatus(NamedTuple):
     device: str
     in_use: bool
     detail: str
+
+
+class PartialBackend:
+    """Sends each op in `faults` to the backend that `fall_back` gives for its reason."""
+
+    def __init__(
+        self, backend: Backend, faults: Mapping[str, str], fall_back: Callable[[str], Backend]
+    ) -> None:
+        self.name, self.faults = f"{backend.name}-partial", faults
+        self._backend, self._fall_back = backend, fall_back
+
+    def __getattr__(self, op: str) -> Any:
+        return getattr(self._fall_back(self.faults[op]) if op in self.faults else self._backend, op)
 
 
 def select_backend(device: torch.device, shape: ImageShape, rank: int) -> Backend:

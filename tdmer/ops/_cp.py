@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tdmer.ops import _library, _twin_cp
+from tdmer.ops._backend import pieces, precision_on
 from tdmer.ops._checks import (
     as_images,
     as_integers,
@@ -25,8 +26,7 @@ from tdmer.ops._layout import (
     code_rank,
     image_shape,
 )
-from tdmer.ops._parafac.twin import khatri_rao
-from tdmer.ops._twin_backend import pieces, precision_on
+from tdmer.ops._twin_float import khatri_rao
 
 # Images to packed CP codes and back.
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmer.ops import _sparse_format as sparse
 from tdmer.ops._backends import (
     backend_on,
     select_backend,
@@ -22,6 +23,19 @@ from tdmer.ops._checks import (
     check_number,
     check_rank,
     check_sweeps,
+)
+from tdmer.ops._float_layout import (
+    FLOATS,
+    MAX_SEED,
+    MAX_WORK_VALUES,
+    NATIVE_FLOATS,
+    FloatBatchInputs,
+    ParafacInputs,
+    ParafacOutputs,
+    check_sides,
+    check_tensor_shape,
+    float_recipe_for,
+    work_values,
 )
 from tdmer.ops._layout import (
     CLASS_COLUMNS,
@@ -41,20 +55,6 @@ from tdmer.ops._layout import (
     recipe_for,
 )
 from tdmer.ops._native_backend import OUTPUT_TYPES
-from tdmer.ops._parafac.layout import (
-    FLOATS,
-    MAX_SEED,
-    MAX_WORK_VALUES,
-    NATIVE_FLOATS,
-    FloatBatchInputs,
-    ParafacInputs,
-    ParafacOutputs,
-    check_sides,
-    check_tensor_shape,
-    float_recipe_for,
-    work_values,
-)
-from tdmer.ops._sparse import format as sparse
 
 _library = torch.library.Library("tdmer", "DEF")
 

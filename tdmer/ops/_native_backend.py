@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tdmer.ops._float_layout import (
+    MAX_ORDER,
+    FloatBatchInputs,
+    ParafacInputs,
+    ParafacOutputs,
+    ridge_decay,
+)
 from tdmer.ops._layout import (
     Batch,
     BatchInputs,
@@ -17,14 +24,7 @@ from tdmer.ops._layout import (
     code_rank,
     image_shape,
 )
-from tdmer.ops._parafac.layout import (
-    MAX_ORDER,
-    FloatBatchInputs,
-    ParafacInputs,
-    ParafacOutputs,
-    ridge_decay,
-)
-from tdmer.ops._sparse.tables import native_tables_on
+from tdmer.ops._sparse_format import native_tables_on
 
 # The limits and enumerations of csrc/params.h.
 MAX_CHANNELS, MAX_SIDE, MAX_RANK = 4, 1024, 128

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tdmer.ops._backend import Backend
+from tdmer.ops import _sparse_format as sparse
+from tdmer.ops import _twin_float
+from tdmer.ops._backend import Backend, TwinBackend
+from tdmer.ops._float_layout import (
+    FIRST_RIDGE,
+    FloatBatchInputs,
+    ParafacInputs,
+    ParafacOutputs,
+    float_recipe_for,
+    random_starts,
+)
 from tdmer.ops._layout import (
     UNIT,
     Batch,
@@ -21,17 +31,6 @@ from tdmer.ops._layout import (
     image_shape,
     recipe_for,
 )
-from tdmer.ops._parafac import twin as float_twin
-from tdmer.ops._parafac.layout import (
-    FIRST_RIDGE,
-    FloatBatchInputs,
-    ParafacInputs,
-    ParafacOutputs,
-    float_recipe_for,
-    random_starts,
-)
-from tdmer.ops._sparse import format as sparse
-from tdmer.ops._twin_backend import TwinBackend
 
 # Tuned shapes without and with a work space and extra shared memory, and a general one.
 _CASES = (((3, 32, 32), 12), ((3, 64, 64), 24), ((2, 37, 21), 5))
@@ -177,7 +176,7 @@ def _cases() -> Iterator[tuple[Callable[..., _Results], tuple[Tensor, ...]]]:
     for sides, dtype, is_masked, non_negative, fixed in _PARAFAC_CASES:
         factors = [draw(-4, 16, (_COUNT, _PARAFAC_RANK, side)) / 16 for side in sides]
         factors[0][:, 0] *= dtype == torch.float32  # only float64 fits noise reproducibly
-        planted = float_twin.khatri_rao(*factors).sum(1).view(_COUNT, *sides).to(dtype)
+        planted = _twin_float.khatri_rao(*factors).sum(1).view(_COUNT, *sides).to(dtype)
         tensors = planted + draw(-8, 9, planted.shape) / 256
         masks = [draw(5, tensors.shape) > 0] * is_masked
         yield partial(_run_parafac, non_negative, fixed), (tensors, *masks)
@@ -219,7 +218,7 @@ def _run_parafac(
     out = ParafacOutputs(*(tensors.new_zeros(_COUNT, restarts, *shape) for shape in shapes))
     options = not fixed, non_negative, fixed, _PARAFAC_SWEEPS, _PARAFAC_TOLERANCE, FIRST_RIDGE
     backend.parafac(ParafacInputs(tensors, mask, starts, *options), out)
-    fits = float_twin.khatri_rao(out.weights[..., None], *out.factors.split(list(sides), dim=3))
+    fits = _twin_float.khatri_rao(out.weights[..., None], *out.factors.split(list(sides), dim=3))
     return {"parafac": torch.cat([fits.sum(2), out.reports], dim=2)}
 
 
@@ -229,7 +228,7 @@ def _run_float_ops(backend: Backend, tensors: Tensor, codes: Tensor) -> _Results
     recipe = float_recipe_for(shape, _FLOAT_RANK, _SWEEPS, 0, device)
     errors, encoded = tensors.new_zeros(_COUNT, dtype=torch.float32), torch.zeros_like(codes)
     backend.float_encode(tensors, recipe, 0.0, encoded, errors)
-    decoded = float_twin.reconstruct(encoded, shape, torch.float32)
+    decoded = _twin_float.reconstruct(encoded, shape, torch.float32)
     misfits = (decoded - tensors).flatten(1).norm(dim=1) / tensors.float().norm()
 
     raw, positions = tensors[0].flatten().view(torch.uint8), torch.arange(4, device=device)

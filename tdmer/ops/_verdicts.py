@@ -4,6 +4,7 @@ A kernel that faults spoils its process's CUDA context, after which not even the
 """
 
 import hashlib
+import importlib
 import json
 import os
 import signal
@@ -18,9 +19,10 @@ import torch
 
 from tdmer.ops._backend import Backend
 from tdmer.ops._gpu import driver_version
+from tdmer.ops._native_backend import NativeBackend
 from tdmer.ops._self_test import Faults, find_faults
 
-_CHILD = ("-P", "-m", "tdmer.ops._self_test_child")
+_CHILD = ("-P", "-c", f"from {__name__} import child_main; child_main()")
 _PATIENCE_SECONDS = 300  # importing torch from a network drive can take minutes
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
@@ -96,3 +98,24 @@ def _run_child(device: torch.device, faults: Faults) -> tuple[dict[str, Any], bo
                 timeout=_PATIENCE_SECONDS,
             ).returncode
         return _read(file) or progress, -status in _CRASHES
+
+
+# The child's side.
+
+
+def run_and_report(backend: Backend, device: torch.device, file: Path) -> None:
+    """Skips the faults that `file` names, and keeps it current, since any kernel may be the end."""
+
+    def report(faults: Faults, running: str | None, finished: bool = False) -> None:
+        file.write_text(json.dumps({"faults": faults, "running": running, "finished": finished}))
+
+    known = json.loads(file.read_bytes())["faults"]
+    report(find_faults(backend, device, known, report), None, finished=True)
+
+
+def child_main() -> None:
+    """The child process, whose arguments are a device and the file of its progress."""
+    torch.set_num_threads(1)
+    torch.cuda.set_device(gpu := torch.device(sys.argv[1]))
+    kernels = importlib.import_module("tdmer._native").cuda_kernels()
+    run_and_report(NativeBackend("cuda", kernels), gpu, Path(sys.argv[2]))

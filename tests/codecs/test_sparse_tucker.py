@@ -9,8 +9,8 @@ import torch
 
 import tdmer
 from tdmer.codecs import Packed, at_ratio
-from tdmer.ops._sparse import codes as sparse
-from tdmer.ops._sparse.tables import native_tables_on, tables_on
+from tdmer.ops import _sparse_codes as sparse
+from tdmer.ops._sparse_format import native_tables_on, tables_on
 from tdmer.tools import bytes_at_psnr
 from tdmer.tools._compare import measure
 from tests.photos import DATA, benchmark_images, photo_crops, psnr
@@ -76,7 +76,7 @@ def test_a_ratio_is_met_closely(ratio):
 
 
 def test_the_model_of_table_version_1_never_changes():
-    model = (files("tdmer.ops._sparse") / "model.json").read_text()
+    model = (files("tdmer.ops") / "_sparse_model.json").read_text()
     digest = hashlib.sha256("".join(model.split()).encode()).hexdigest()
     assert digest.startswith("e35be7e1ae75cc25c75a7dd23b1b4127")
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from tdmer import _native
-from tdmer.ops._backend import Backend
+from tdmer.ops._backend import Backend, TwinBackend
 from tdmer.ops._layout import Batch, BatchInputs, Decoder, ImageShape, Store, code_bytes, recipe_for
 from tdmer.ops._native_backend import NativeBackend
-from tdmer.ops._twin_backend import TwinBackend
 from tests.cuda_emu import emulator
 from tests.policy_cases import on_twin, random_case
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
+from tdmer.ops import _sparse_format as f
 from tdmer.ops._backend import Backend
 from tdmer.ops._layout import Batch, BatchInputs, Decoder, SparseDecoded, Store
-from tdmer.ops._sparse import format as f
 from tests.cuda_emu import accesses, comparisons, sparse_comparisons
 from tests.cuda_emu.comparisons import Case
 from tests.cuda_emu.emulator import LARGEST_SHARED_BYTES

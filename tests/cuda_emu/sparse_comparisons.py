@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tdmer.ops import _sparse_codes as codes
+from tdmer.ops import _sparse_format as f
 from tdmer.ops._backend import Backend
 from tdmer.ops._backends import cpu_backend, use_backend
 from tdmer.ops._layout import Decoder, ImageShape, Spans, SparseDecoded, Store
-from tdmer.ops._sparse import codes
-from tdmer.ops._sparse import format as f
 from tests.cuda_emu.comparisons import assert_same_pixels, compare_batch_from, emulated
 from tests.photos import photo_crops
 

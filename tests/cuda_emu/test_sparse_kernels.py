@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tdmer import _native
+from tdmer.ops import _sparse_format as f
+from tdmer.ops import _twin_sparse
 from tdmer.ops._layout import Spans
 from tdmer.ops._native_backend import _BATCH, _SPARSE_DECODE, _SPARSE_ENCODE
-from tdmer.ops._sparse import format as f
-from tdmer.ops._sparse import tables, twin
 from tests.cuda_emu.comparisons import padded_crops, resized_crops
 from tests.cuda_emu.emulator import LARGEST_SHARED_BYTES, ORDERS, SMALLEST_SHARED_BYTES
 from tests.cuda_emu.sparse_comparisons import (
@@ -49,19 +49,19 @@ def test_a_code_may_list_more_lengths_than_a_warp_has_lanes(gpu):
 
 def test_blocks_too_dense_for_the_fast_path_are_read_all_the_same(gpu):
     """Some outrun a window with their escapes, and some only the staged bytes."""
-    case, model = Case((1, 16, 256)), tables.tables_on(torch.device("cpu"))
+    case, model = Case((1, 16, 256)), f.tables_on(torch.device("cpu"))
     random = torch.Generator().manual_seed(0)
     # Entries spread evenly over about five octaves take a little over four bits a token.
     octaves = 5 + 0.6 * torch.rand(24, 16, 1, 1, 1, generator=random)
     core = (2 ** (octaves * torch.rand(24, 16, 1, f.TILE, f.TILE, generator=random))).int() - 1
-    levels = twin.choose_levels(f.to_diagonals(core << tables.FRACTION_BITS), model)
-    data, sizes = twin.write_streams(levels, model)
+    levels = _twin_sparse.choose_levels(f.to_diagonals(core << f.FRACTION_BITS), model)
+    data, sizes = _twin_sparse.write_streams(levels, model)
     starts = data.shape[1] * torch.arange(len(data))
     assert not compare_decode(case, Spans(data.flatten(), starts, starts + sizes)).any()
 
 
 def test_the_model_is_as_the_kernels_assume():
-    model = tables.tables_on(torch.device("cpu"))
+    model = f.tables_on(torch.device("cpu"))
     assert 0 <= model.weights.min() <= model.weights.max() <= 255
     assert min(model.priors.min(), model.prices.min()) >= 0
     assert (model.frequencies[:, f.ESCAPE] == 1).all()

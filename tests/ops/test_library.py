@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tdmer
+from tdmer.ops import _sparse_codes as sparse
 from tdmer.ops import encode_float_cp
-from tdmer.ops._parafac.layout import random_starts
-from tdmer.ops._sparse import codes as sparse
+from tdmer.ops._float_layout import random_starts
 from tests.photos import photo_crops
 from tests.policy_cases import random_case
 

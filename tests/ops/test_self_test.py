@@ -171,7 +171,7 @@ import torch
 from tdmer import _native
 from tdmer.ops import _self_test
 from tdmer.ops._native_backend import NativeBackend
-from tdmer.ops._self_test_child import run_and_report
+from tdmer.ops._verdicts import run_and_report
 
 def fail(*_):
     raise RuntimeError("an illegal memory access")
@@ -186,6 +186,18 @@ run_and_report(backend, torch.device("cpu"), file)""")
         "sparse_decode": "the cuda sparse_decode kernel failed (an illegal memory access)",
     }
     assert gpu.children() == 3
+
+
+def test_the_childs_command_carries_on_from_its_file(monkeypatch, tmp_path):
+    (file := tmp_path / "progress.json").write_text(json.dumps({"faults": {"batch": "known"}}))
+    monkeypatch.setattr("sys.argv", ["-c", "cuda:1", str(file)])
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(_native, "cuda_kernels", lambda: None, raising=False)
+    monkeypatch.setattr(_verdicts, "find_faults", lambda _, on, known, __: known | {"on": str(on)})
+    exec(_verdicts._CHILD[-1], {})
+    faults = {"batch": "known", "on": "cuda:1"}
+    assert json.loads(file.read_text()) == {"faults": faults, "running": None, "finished": True}
 
 
 @pytest.mark.gpu

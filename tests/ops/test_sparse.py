@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import tdmer
 from tdmer import _native
+from tdmer.ops import _sparse_codes as codes
 from tdmer.ops._backends import TWIN, cpu_backend, use_backend
-from tdmer.ops._sparse import codes
-from tdmer.ops._sparse.tables import native_tables_on, tables_on
+from tdmer.ops._sparse_format import native_tables_on, tables_on
 from tests.photos import photo_crops, psnr
 
 COARSE, USUAL, FINEST = 683, 2990, 1 << 14

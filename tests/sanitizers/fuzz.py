@@ -13,7 +13,7 @@ import torch
 
 import tdmer
 from tdmer.ops._backends import backend_name
-from tdmer.ops._sparse.tables import native_tables_on
+from tdmer.ops._sparse_format import native_tables_on
 from tests.photos import photo_crops
 
 HERE = Path(__file__).resolve().parent

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tdmer.ops import _library
+from tdmer.ops import _sparse_format as f
 from tdmer.ops._layout import ImageShape, image_shape
-from tdmer.ops._sparse import format as f
 
 _SLOT_BYTES = 64 << 20  # the most that the encoder's worst-case slots take at a time
 

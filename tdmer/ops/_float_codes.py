@@ -16,6 +16,14 @@ from tdmer.ops._checks import (
     check_sweeps,
     from_numpy,
 )
+from tdmer.ops._float_layout import (
+    DEFAULT_CODE_SWEEPS,
+    DEFAULT_SWEEPS,
+    DEFAULT_TOLERANCE,
+    FLOATS,
+    MAX_SEED,
+    check_tensor_shape,
+)
 from tdmer.ops._layout import (
     CLASS_COLUMNS,
     Decoder,
@@ -24,14 +32,6 @@ from tdmer.ops._layout import (
     code_bytes,
     code_rank,
     image_shape,
-)
-from tdmer.ops._parafac.layout import (
-    DEFAULT_CODE_SWEEPS,
-    DEFAULT_SWEEPS,
-    DEFAULT_TOLERANCE,
-    FLOATS,
-    MAX_SEED,
-    check_tensor_shape,
 )
 
 _NAMED_TENSORS = 5  # in one error message

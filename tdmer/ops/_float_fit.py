@@ -12,8 +12,8 @@ from torch import Tensor
 from tdmer.ops import _library
 from tdmer.ops._checks import check_integer, check_number, check_rank, from_numpy
 from tdmer.ops._cp import CPFactors
-from tdmer.ops._parafac.api import as_floats, check_dense, check_finite, fit_options, name_tensors
-from tdmer.ops._parafac.layout import (
+from tdmer.ops._float_codes import as_floats, check_dense, check_finite, fit_options, name_tensors
+from tdmer.ops._float_layout import (
     FIRST_RIDGE,
     GIVEN_START_RIDGE,
     MAX_ORDER,

@@ -6,17 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tdmer.ops import _sparse_format as f
 from tdmer.ops._layout import ImageShape, Spans, image_shape
-from tdmer.ops._sparse import format as f
-from tdmer.ops._sparse.tables import (
-    COSINE_BITS,
-    FRACTION_BITS,
-    Tables,
-    channel_class,
-    distributions,
-    neighbourhoods,
-    token_of,
-)
 
 # From pixels to the integers that a stream stores. Every backend makes the same choices.
 
@@ -35,23 +26,23 @@ class Levels(NamedTuple):
     extent_distributions: Tensor
 
 
-def transform(tiles: Tensor, tables: Tables, inverse_step: int) -> Tensor:
+def transform(tiles: Tensor, tables: f.Tables, inverse_step: int) -> Tensor:
     """uint8 (..., C, 16, 16) to the core, in units of 2^-FRACTION_BITS steps, by diagonal."""
     channels, cosines = tiles.shape[-3], tables.fixed_cosines
     colours = tables.fixed_colours[channels - 1, :channels, :channels]
-    core = _product(colours, (tiles.int() - 128).flatten(-2), COSINE_BITS - _WORKING_BITS)
-    core = _product(cosines, core.unflatten(-1, (f.TILE, f.TILE)), COSINE_BITS)
-    core = _product(cosines, core.mT, COSINE_BITS).mT
-    shift = f.STEP_SCALE.bit_length() - 1 + _WORKING_BITS - FRACTION_BITS
+    core = _product(colours, (tiles.int() - 128).flatten(-2), f.COSINE_BITS - _WORKING_BITS)
+    core = _product(cosines, core.unflatten(-1, (f.TILE, f.TILE)), f.COSINE_BITS)
+    core = _product(cosines, core.mT, f.COSINE_BITS).mT
+    shift = f.STEP_SCALE.bit_length() - 1 + _WORKING_BITS - f.FRACTION_BITS
     return f.to_diagonals(core.sign() * _round_off(core.abs() * inverse_step, shift))
 
 
-def choose_levels(core: Tensor, tables: Tables) -> Levels:
+def choose_levels(core: Tensor, tables: f.Tables) -> Levels:
     """Round a (streams, tiles, channels, diagonal, lane) core at the least price."""
     streams, tiles, channels = core.shape[:3]
     core = core.clone()
-    means = core[..., 0, 0].sign() * _round_off(core[..., 0, 0].abs(), FRACTION_BITS)
-    core[..., 0, 0] = means.diff(dim=1, prepend=means[:, :1] * 0) << FRACTION_BITS
+    means = core[..., 0, 0].sign() * _round_off(core[..., 0, 0].abs(), f.FRACTION_BITS)
+    core[..., 0, 0] = means.diff(dim=1, prepend=means[:, :1] * 0) << f.FRACTION_BITS
     is_first = (torch.arange(tiles, device=core.device) == 0).expand(streams, -1).flatten()
     every_extent = torch.arange(len(f.EXTENTS), device=core.device)
 
@@ -59,7 +50,7 @@ def choose_levels(core: Tensor, tables: Tables) -> Levels:
     tokens = torch.zeros_like(core[:, :, 0]).flatten(0, 1)
     extents = core.new_full((streams, tiles), f.NO_EXTENT)
     for channel in range(channels):
-        kind, entries = channel_class(channel), core[:, :, channel].flatten(0, 1)
+        kind, entries = f.channel_class(channel), core[:, :, channel].flatten(0, 1)
         blocks = entries.abs(), tokens, is_first
         pieces = zip(*(x.split(_BLOCKS_AT_ONCE) for x in blocks), strict=True)
         prices = torch.cat(
@@ -67,7 +58,7 @@ def choose_levels(core: Tensor, tables: Tables) -> Levels:
         )
         extents, used = _choose_extents(tables, kind, prices.view(streams, tiles, -1), extents)
         _, magnitudes, found = _round(tables, kind, *blocks, extents.view(-1, 1))
-        tokens = token_of(magnitudes)
+        tokens = f.token_of(magnitudes)
         by_tile = (x.unflatten(0, (streams, tiles)) for x in (entries.sign() * magnitudes, found))
         parts.append((*by_tile, extents, used))
     return Levels(*(torch.stack(part, dim=2) for part in zip(*parts, strict=True)))
@@ -85,7 +76,7 @@ def _round_off(values: Tensor, bits: int) -> Tensor:
 
 
 def _round(
-    tables: Tables,
+    tables: f.Tables,
     kind: int,
     entries: Tensor,
     previous_channel: Tensor,
@@ -107,20 +98,20 @@ def _round(
         prior = priors[..., diagonal]
         if diagonal == 0:
             prior = torch.where(is_first[:, None], priors[..., f.FIRST_MEAN], prior)
-        sums = neighbourhoods(last, before_last, previous_channel[:, None, diagonal])
-        used = distributions(tables, tables.weights[kind, diagonal], prior, sums)[..., lanes]
+        sums = f.neighbourhoods(last, before_last, previous_channel[:, None, diagonal])
+        used = f.distributions(tables, tables.weights[kind, diagonal], prior, sums)[..., lanes]
 
         exact = entries[:, None, diagonal, lanes]
-        nearest = _round_off(exact, FRACTION_BITS)
+        nearest = _round_off(exact, f.FRACTION_BITS)
         lower = (nearest - min(diagonal, 1)).clamp_min(0)
         nearest_price, lower_price = (
-            (exact - (level << FRACTION_BITS)).square() + tables.prices[used, token_of(level)]
+            (exact - (level << f.FRACTION_BITS)).square() + tables.prices[used, f.token_of(level)]
             for level in (nearest, lower)
         )
         goes_lower = lower_price < nearest_price
         price = torch.where(goes_lower, lower_price, nearest_price).sum(2)
         prices += torch.where(is_coded, price, dropped[:, None, diagonal])
-        tokens = torch.where(goes_lower, token_of(lower), token_of(nearest))
+        tokens = torch.where(goes_lower, f.token_of(lower), f.token_of(nearest))
         last, before_last = F.pad(tokens, (lanes.start, f.TILE - lanes.stop)), last
         chosen = torch.where(goes_lower[:, -1], lower[:, 0], nearest[:, 0])
         magnitudes[:, diagonal, lanes] = chosen * is_coded[:, -1:]
@@ -129,7 +120,7 @@ def _round(
 
 
 def _choose_extents(
-    tables: Tables, kind: int, prices: Tensor, previous_channel: Tensor
+    tables: f.Tables, kind: int, prices: Tensor, previous_channel: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Tile by tile, the cheapest extent, the smallest of equals; and the distribution for it."""
     extents, used = torch.empty_like(previous_channel), torch.empty_like(previous_channel)
@@ -155,7 +146,7 @@ def pad_to_tiles(images: Tensor) -> Tensor:
 
 
 def encode(
-    images: Tensor, tables: Tables, inverse_step: int, slots: Tensor, lengths: Tensor
+    images: Tensor, tables: f.Tables, inverse_step: int, slots: Tensor, lengths: Tensor
 ) -> None:
     """Fill the start of each (image, stream) slot, and its length."""
     padded = pad_to_tiles(images)
@@ -167,13 +158,13 @@ def encode(
         lengths[:, numbers] = sizes.view(len(images), -1).int()
 
 
-def write_streams(levels: Levels, tables: Tables) -> tuple[Tensor, Tensor]:
+def write_streams(levels: Levels, tables: f.Tables) -> tuple[Tensor, Tensor]:
     """uint8 (streams, longest) bytes, and each stream's length."""
     in_block = f.to_diagonals(levels.values.new_ones(f.TILE, f.TILE)) > 0
     values, used = levels.values[..., in_block], levels.distributions[..., in_block]
     counts = values.new_tensor(f.EXTENTS)[levels.extents]
     is_coded = in_block.nonzero()[:, 0] < counts[..., None]
-    tokens = token_of(values.abs())
+    tokens = f.token_of(values.abs())
 
     # A block's symbols are its extent and its tokens. The raw bits of its entries follow them.
     states, symbol_fields, symbol_widths = _code_symbols(
@@ -190,7 +181,7 @@ def write_streams(levels: Levels, tables: Tables) -> tuple[Tensor, Tensor]:
 
 
 def _code_symbols(
-    tokens: Tensor, used: Tensor, is_coded: Tensor, tables: Tables
+    tokens: Tensor, used: Tensor, is_coded: Tensor, tables: f.Tables
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The two starting states, and each symbol's bits and their number. tANS runs backwards."""
     counts = is_coded.flatten(1).sum(1)
@@ -238,7 +229,7 @@ def _pack_bits(fields: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:
 # Decoding in plain torch: the definition of the kernels. All streams advance together.
 
 
-def read_levels(spans: Spans, shape: ImageShape, tables: Tables) -> tuple[Tensor, Tensor]:
+def read_levels(spans: Spans, shape: ImageShape, tables: f.Tables) -> tuple[Tensor, Tensor]:
     """The int32 core of these codes, and whether each is damaged.
 
     The core is laid out like the image, padded to whole tiles. No span or byte is trusted.
@@ -260,7 +251,7 @@ def read_levels(spans: Spans, shape: ImageShape, tables: Tables) -> tuple[Tensor
 
 
 def reconstruct(
-    levels: Tensor, shape: ImageShape, tables: Tables, inverse_step: int, precision: torch.dtype
+    levels: Tensor, shape: ImageShape, tables: f.Tables, inverse_step: int, precision: torch.dtype
 ) -> Tensor:
     blocks = levels.unflatten(3, (-1, f.TILE)).unflatten(2, (-1, f.TILE)).transpose(3, 4)
     cosines = tables.cosines.to(precision)
@@ -293,7 +284,7 @@ def _find_streams(
 class _Reader:
     """A position and two tANS states for each stream."""
 
-    def __init__(self, data: Tensor, firsts: Tensor, lengths: Tensor, tables: Tables) -> None:
+    def __init__(self, data: Tensor, firsts: Tensor, lengths: Tensor, tables: f.Tables) -> None:
         places = torch.arange(int(lengths.max()) + 3, device=data.device)
         own = data[(firsts[:, None] + places).clamp_max(len(data) - 1)].long()
         own *= places < lengths[:, None]
@@ -329,7 +320,7 @@ class _Reader:
         return self._words.gather(1, places) >> (positions & 7)
 
 
-def _read_tiles(reader: _Reader, tables: Tables, tiles: int, channels: int) -> Tensor:
+def _read_tiles(reader: _Reader, tables: f.Tables, tiles: int, channels: int) -> Tensor:
     """(streams, tiles, channels, 16, 16) levels."""
     everyone = torch.ones_like(reader.is_sound)
     extents = [torch.full_like(everyone, f.NO_EXTENT, dtype=torch.int64)] * channels
@@ -337,7 +328,7 @@ def _read_tiles(reader: _Reader, tables: Tables, tiles: int, channels: int) -> T
     for tile in range(tiles):
         tokens = no_extent.new_zeros(len(everyone), f.DIAGONALS, f.TILE)
         for channel in range(channels):
-            kind = channel_class(channel)
+            kind = f.channel_class(channel)
             neighbours = extents[channel], extents[channel - 1] if channel else no_extent
             extent = reader.read_token(tables.extent_distribution[kind][neighbours].int(), everyone)
             reader.is_sound &= extent < f.NO_EXTENT
@@ -355,7 +346,7 @@ def _read_tiles(reader: _Reader, tables: Tables, tiles: int, channels: int) -> T
 
 def _read_tokens(
     reader: _Reader,
-    tables: Tables,
+    tables: f.Tables,
     kind: int,
     extents: Tensor,
     previous_channel: Tensor,
@@ -367,7 +358,7 @@ def _read_tokens(
         prior = priors[:, f.FIRST_MEAN if is_first and diagonal == 0 else diagonal]
         earlier = tokens[:, diagonal - 1], tokens[:, diagonal - 2], previous_channel[:, diagonal]
         weights, wanted = tables.weights[kind, diagonal], diagonal < counts
-        used = distributions(tables, weights, prior, neighbourhoods(*earlier))
+        used = f.distributions(tables, weights, prior, f.neighbourhoods(*earlier))
         for lane in range(f.TILE)[f.lanes(diagonal)]:
             tokens[:, diagonal, lane] = reader.read_token(used[:, lane], wanted)
     return tokens[:, : f.DIAGONALS]

@@ -7,6 +7,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tdmer.ops._float_layout import (
+    CHECK_INTERVAL,
+    FIRST_RIDGE,
+    RAW_TYPE,
+    FloatBatchInputs,
+    ParafacInputs,
+    ParafacOutputs,
+    mode_order,
+    raw_float_bytes,
+    ridge_decay,
+)
 from tdmer.ops._layout import (
     DIAGONAL_GAIN,
     KIND_CODED,
@@ -22,17 +33,6 @@ from tdmer.ops._layout import (
     Recipe,
     code_bytes,
     image_shape,
-)
-from tdmer.ops._parafac.layout import (
-    CHECK_INTERVAL,
-    FIRST_RIDGE,
-    RAW_TYPE,
-    FloatBatchInputs,
-    ParafacInputs,
-    ParafacOutputs,
-    mode_order,
-    raw_float_bytes,
-    ridge_decay,
 )
 from tdmer.ops._twin_batch import read_records
 

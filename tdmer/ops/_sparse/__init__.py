@@ -1,1 +1,0 @@
-"""The SparseTucker stream: its format, its tables and its torch twin."""
