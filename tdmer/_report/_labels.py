@@ -81,7 +81,7 @@ def effective(
     for name in BUDGET:
         if isinstance(settings.get(name), str) and settings["image_size"]:
             settings[name] = _usual_size(settings[name], 3 * settings["image_size"] ** 2)
-    ignored = {"seed", *names_with(Role.NO_EFFECT)}
+    ignored = {"seed", *names_with(Role.UNLABELLED)}
     if processes == 1:
         ignored.add("sync_bn")
     if settings["dataset"] not in OWN_DATASETS:  # whose name says which images they are

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from tdmer.codecs import write_atomically
+from tdmer.data import shuffled_classes
 from tdmer.experiment import (
     CHECKPOINT_FILE,
     DEFAULT_IMAGES,
@@ -40,6 +41,7 @@ _RUN_LOCK = ".lock"
 _FAILURE_FILE = ".failure"
 _REQUEST_FILE = ".request.json"
 _REQUEST_FORMAT = 1
+_FEW_CLASSES = 10
 _TRAITS = ("learner", "dataset", "increment", "memory", "rank", "raw_fraction", "lr", "epochs")
 
 
@@ -75,7 +77,7 @@ class _Stored:
     folder: Path
     config: Values
     is_request: bool  # else the folder has none, and these are the settings of its run
-    class_names: list[str] | None = None  # of the run's data set
+    class_count: int | None = None  # of the run's data set
 
     @cached_property
     def _traits(self) -> Values:
@@ -89,7 +91,7 @@ class _Stored:
             return False
         request = replace(request, seed=self.config["seed"])
         try:
-            return not changed_settings(request, self.config, self.folder, self.class_names)
+            return not changed_settings(request, self.config, self.folder, self.class_count)
         except SettingsError:
             return False
 
@@ -99,16 +101,22 @@ def _read_stored(folder: Path) -> _Stored | None:
         content = json.loads((folder / _REQUEST_FILE).read_bytes())
         if content["format"] == _REQUEST_FORMAT:
             return _Stored(folder, upgraded(content["config"]), True)
+    from_results = None
     with suppress(OSError, UnusableResults):
         results = read_results_file(folder / RESULTS_FILE)
-        # Results name only the classes that were learnt. A shuffle's highest number shows the rest.
-        numbers = [str(number) for number in range(max(results["class_order"]) + 1)]
-        is_shuffled = isinstance(results["config"]["class_order"], int)
-        return _Stored(folder, results["config"], False, numbers if is_shuffled else None)
+        order, seed = results["class_order"], results["config"]["class_order"]
+        if not isinstance(seed, int):
+            return _Stored(folder, results["config"], False)
+        # Results name only the classes that were learnt. Had the data set more, the seed would have
+        # shuffled these into another order, unless they are so few that it is the same by chance.
+        has_more = order != shuffled_classes(len(order), seed)
+        from_results = _Stored(folder, results["config"], False, len(order) + has_more)
+        if has_more or len(order) > _FEW_CLASSES:
+            return from_results
     with suppress(OSError, SettingsError):
         if checkpoint := RunFolder(folder).read_checkpoint():
-            return _Stored(folder, checkpoint.config, False, checkpoint.inventory.class_names)
-    return None
+            return _Stored(folder, checkpoint.config, False, len(checkpoint.inventory.class_names))
+    return from_results
 
 
 class Match(NamedTuple):

@@ -5,7 +5,6 @@ The names below are for the other packages of tdmer. They may change in any rele
 
 from tdmer.experiment._archive import (
     GUESS,
-    MAPS,
     SCORE,
     archive_extra_bytes,
     new_archive,
@@ -18,6 +17,7 @@ from tdmer.experiment._device import default_workers, find_device, running_on
 from tdmer.experiment._dry_run import Forecast, estimate_seconds, forecast, refuse_download
 from tdmer.experiment._errors import DivergenceError, SettingsError, require_known
 from tdmer.experiment._evaluation import Calibrator
+from tdmer.experiment._inputs import MAPS
 from tdmer.experiment._launch import Origin, Watch, launch
 from tdmer.experiment._loading import (
     load_settings,
@@ -59,7 +59,6 @@ from tdmer.experiment._settings import (
     PUBLISHED,
     PUBLISHED_RIVALS,
     Budget,
-    Resolved,
     Role,
     Settings,
     Values,

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +14,11 @@ from tdmer.data import (
     Shard,
     Split,
     TaskImages,
-    TaskMaps,
     Workers,
     origins,
     remembered_images,
 )
 from tdmer.experiment._exemplars import features_and_extras
-from tdmer.experiment._inputs import FrontInputs
 from tdmer.experiment._network import grow
 from tdmer.experiment._plan import Plan
 from tdmer.experiment._pools import open_split
@@ -30,7 +26,7 @@ from tdmer.learners import Learner
 from tdmer.memory import ReplayMemory
 from tdmer.ops import has_cpu_kernels
 
-GUESS, SCORE, MAPS = "guess", "score", "maps"  # the extras, beside each image's origin
+GUESS, SCORE = "guess", "score"  # the extras, beside each image's origin
 _IMAGES_A_CLASS = 100
 _USUAL_RATIO = 10
 _VERDICT_BYTES = 8 + 4
@@ -80,14 +76,10 @@ class StoredArchive(Archive):
         return self._origins(self._plan.dataset.train, labels, left_out)
 
     def open_tests(self, learner: Learner) -> None:
-        """In order of position: their maps if those were kept, and otherwise the images."""
-        plan, memory = self._plan, self._memory
-        if self.tests or not memory:
-            return
-        images = remembered_images(memory, plan.device)
-        if _kept_map_size(plan):
-            images = TaskMaps(memory.get_extras(range(len(memory)))[MAPS], images.labels)
-        self.tests = [plan.inputs.for_scoring(learner, images)]
+        if self._memory and not self.tests:
+            inputs = self._plan.inputs
+            images = inputs.from_archive(self._memory, self._plan.device)
+            self.tests = [inputs.for_scoring(learner, images)]
 
     def update(
         self, learner: Learner, tests: Sequence[TaskImages], scale: float, workers: Workers
@@ -111,12 +103,10 @@ class StoredArchive(Archive):
     @torch.no_grad()
     def _verdicts(self, learner: Learner, tests: TaskImages, scale: float) -> dict[str, Tensor]:
         """The extras that depend on the network: the class that it names, and how sure it is."""
-        rows = []
-        for inputs, outputs, _ in self._plan.inputs.outputs(learner, tests):
-            score, guess = (scale * outputs.logits).softmax(1).max(1)
-            maps = {MAPS: inputs.half()} if _kept_map_size(self._plan) else {}
-            rows.append({GUESS: guess, SCORE: score, **maps})
-        return {name: torch.cat([row[name] for row in rows]).cpu() for name in rows[0]}
+        inputs = self._plan.inputs
+        logits = torch.cat([outputs.logits for _, outputs, _ in inputs.outputs(learner, tests)])
+        score, guess = (scale * logits).softmax(1).max(1)
+        return {GUESS: guess.cpu(), SCORE: score.cpu(), **inputs.to_archive(tests)}
 
 
 def new_archive(plan: Plan) -> ReplayMemory:
@@ -139,14 +129,8 @@ def new_archive(plan: Plan) -> ReplayMemory:
 
 
 def archive_extra_bytes(plan: Plan) -> int:
-    """What its origin, its verdict and any map add to an archived image."""
-    return ORIGIN_BYTES + _VERDICT_BYTES + 2 * _kept_map_size(plan)
-
-
-def _kept_map_size(plan: Plan) -> int:
-    """A map of one pixel is small enough to keep, so its image never passes the front again."""
-    is_flat = isinstance(plan.inputs, FrontInputs) and plan.inputs.map_shape[1:] == (1, 1)
-    return cast(FrontInputs, plan.inputs).map_shape[0] if is_flat else 0
+    """What its extras add to an archived image."""
+    return ORIGIN_BYTES + _VERDICT_BYTES + plan.inputs.archived_bytes
 
 
 def renew_extras(plan: Plan, memory: ReplayMemory, archive: ReplayMemory) -> dict[str, Tensor]:
@@ -154,21 +138,17 @@ def renew_extras(plan: Plan, memory: ReplayMemory, archive: ReplayMemory) -> dic
     learner = plan.new_learner()
     grow(learner, plan.tasks[0], plan.settings.seed, plan.device)
 
-    def maps(store: ReplayMemory) -> TaskImages:
-        return cast(FrontInputs, plan.inputs).maps(learner, remembered_images(store, plan.device))
+    def opened(store: ReplayMemory) -> TaskImages:
+        return plan.inputs.for_scoring(learner, remembered_images(store, plan.device))[0]
 
     def kept(store: ReplayMemory, *names: str) -> dict[str, Tensor]:
         extras = store.get_extras(range(len(store)))
         return {name: extras[name] for name in (FILE, CHECKSUM, *names)}
 
     if memory:
-        rows = features_and_extras(plan, learner, maps(memory), Shard())[1:] if plan.extras else []
-        memory.replace_extras(kept(memory) | dict(zip(plan.extras, rows, strict=True)))
+        rows = features_and_extras(plan, learner, opened(memory), Shard()) if plan.extras else []
+        memory.replace_extras(kept(memory) | dict(zip(plan.extras, rows[1:], strict=True)))
     if archive:
-        own = (
-            {MAPS: maps(archive).read(np.arange(len(archive))).half()}
-            if _kept_map_size(plan)
-            else {}
-        )
+        own = plan.inputs.to_archive(opened(archive)) if plan.inputs.archived_bytes else {}
         archive.replace_extras(kept(archive, GUESS, SCORE) | own)
     return learner.state_dict()

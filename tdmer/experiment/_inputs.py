@@ -1,13 +1,14 @@
-"""Images or feature maps: what a run trains on, stores and scores. Only this file knows which."""
+"""Images or feature maps: what a run trains on, stores and scores. Other files ask this one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tdmer.data import Dataset, Pool, ResidentImages, Shard, TaskImages, TaskMaps
+from tdmer.data import Dataset, Pool, ResidentImages, Shard, TaskImages, TaskMaps, remembered_images
 from tdmer.experiment._compression import Sample, stores_maps
 from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._settings import Settings
@@ -18,6 +19,7 @@ from tdmer.ops import Augment, Batch, ImageShape, image_shape, prepare
 
 Timer = Callable[[nn.Module, ImageShape], float]  # a network's seconds for one input of a shape
 
+MAPS = "maps"  # the extra in which an archive may keep them
 _ALL = Shard()
 
 
@@ -111,6 +113,19 @@ class Inputs:
         views = [images, images.flip(3)] if mirrors else [images]
         return [labels, kinds, *(infer(learner, x).features for x in views)]
 
+    @property
+    def archived_bytes(self) -> int:
+        """The size of an image's extras in `to_archive`."""
+        return 0
+
+    def to_archive(self, tests: TaskImages) -> dict[str, Tensor]:
+        """Extras for an archive to keep, from what `for_scoring` gave."""
+        return {}
+
+    def from_archive(self, archive: ReplayMemory, device: torch.device) -> TaskImages:
+        """The archive's test images in order of position, to give to `for_scoring`."""
+        return remembered_images(archive, device)
+
     def random(self, task: Task, labels: Tensor) -> TaskImages:
         """For a dry run: noise that stands for the `pooled` images."""
         pixels = torch.randint(256, (len(labels), *self.shape), dtype=torch.uint8)
@@ -197,6 +212,20 @@ class FrontInputs(Inputs):
             return batch if stage.mix is None else stage.mix(batch)
 
         return replace(stage, mix=mix)
+
+    @property
+    def archived_bytes(self) -> int:
+        """A map of one pixel is small enough to keep, so its image passes the front only once."""
+        return torch.float16.itemsize * self.map_shape[0] if self.map_shape[1:] == (1, 1) else 0
+
+    def to_archive(self, tests: TaskImages) -> dict[str, Tensor]:
+        return {MAPS: tests.read(np.arange(len(tests))).half().cpu()} if self.archived_bytes else {}
+
+    def from_archive(self, archive: ReplayMemory, device: torch.device) -> TaskImages:
+        images = super().from_archive(archive, device)
+        if not self.archived_bytes:
+            return images
+        return TaskMaps(archive.get_extras(range(len(archive)))[MAPS], images.labels)
 
     def time_passes(self, learner: Learner, time: Timer) -> tuple[float, float, float]:
         front, back = _halves(learner)

@@ -1,6 +1,6 @@
 """Whether two runs are the same. Resuming, sweeps and reports all go by `identity`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -90,11 +90,11 @@ def differences(first: Config, second: Config, apart_from: Collection[str] = ())
 
 
 def changed_settings(
-    request: Settings, stored: Config, folder: Path, class_names: Sequence[str] | None = None
+    request: Settings, stored: Config, folder: Path, class_count: int | None = None
 ) -> dict[str, Any]:
     """The request's values that keep it from meaning the run in `folder`. No data is opened.
 
-    Without the data set's `class_names`, a request to shuffle all classes matches any number.
+    Without the data set's `class_count`, a request to shuffle all classes matches any number.
     Raises SettingsError if the run has a setting that this release lacks.
     """
     try:
@@ -110,8 +110,8 @@ def changed_settings(
         if now.get(name) and stored[name] and is_stored_as(now[name], stored[name], folder):
             now[name] = stored[name]
     if request.classes is None and request.from_run is None:
-        ordered = class_names if isinstance(request.class_order, int) else request.class_order
-        now["classes"] = stored["classes"] if ordered is None else len(ordered)
+        order, available = request.class_order, class_count or stored["classes"]
+        now["classes"] = available if isinstance(order, int) else len(order)
     names += differences(now, stored, apart_from=["device"])
     causes = [name for name in names if getattr(request, name) is not None]  # the rest may follow
     return {name: now[name] for name in causes or names}
@@ -137,7 +137,8 @@ def plan_resumed(
     request: Settings, processes: ProcessGroup, run: Checkpoint, parent: Checkpoint | None = None
 ) -> Plan:
     """Refuse a request that does not mean this run. The run goes on with its stored settings."""
-    changes = changed_settings(request, run.config, request.folder(), run.inventory.class_names)
+    count = len(run.inventory.class_names)
+    changes = changed_settings(request, run.config, request.folder(), count)
     place = {"processes": processes.size, "device": find_device(request.device).type}
     before = {**run.config, "processes": run.processes}
     _refuse(changes | {x: y for x, y in place.items() if y != before[x]}, before, request)
@@ -150,14 +151,14 @@ def check_finished(
     request: Settings, processes: ProcessGroup, stored: Config, run: Checkpoint | None
 ) -> None:
     """Refuse a request that does not mean this run. Its checkpoint or data may have gone."""
-    class_names: Sequence[str] | None = run.inventory.class_names if run else None
-    _refuse(changed_settings(request, stored, request.folder(), class_names), stored, request)
+    count = len(run.inventory.class_names) if run else None
+    _refuse(changed_settings(request, stored, request.folder(), count), stored, request)
     if run and run.lineage and request.from_run:
         check_parent(read_finished(request.from_run)[0], run, request.from_run)
     if run is None and request.classes is None and request.from_run is None:
         with suppress(DataError):
-            class_names = open_data(request, processes).dataset.class_names
-        _refuse(changed_settings(request, stored, request.folder(), class_names), stored, request)
+            count = len(open_data(request, processes).dataset.class_names)
+        _refuse(changed_settings(request, stored, request.folder(), count), stored, request)
 
 
 def _refuse(changes: Config, stored: Config, request: Settings) -> None:

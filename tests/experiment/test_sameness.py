@@ -33,11 +33,11 @@ def test_a_request_is_compared_without_its_data(plan, monkeypatch):
     stored = plan(**AUTO, classes=4).config
     monkeypatch.setitem(DATASETS, "patches", None)
 
-    def changes(class_names=None, **changes):
-        return changed_settings(tiny_settings(**AUTO | changes), stored, Path(), class_names)
+    def changes(class_count=None, **changes):
+        return changed_settings(tiny_settings(**AUTO | changes), stored, Path(), class_count)
 
-    assert changes() == changes(list("abcd")) == changes(precision="auto", device="cuda") == {}
-    assert changes(list("abcdef")) == {"classes": 6}
+    assert changes() == changes(4) == changes(precision="auto", device="cuda") == {}
+    assert changes(6) == {"classes": 6}
     assert changes(batch_size=None) == {"batch_size": 128}
     assert changes(codec="cp").keys() == {"codec"}  # and not all that follows from it
 

@@ -1,12 +1,14 @@
 """A sweep finds its runs by their stored settings, whatever their folders are called."""
 
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from tdmer._sweep import list_runs, read_sweep_file
 from tdmer._sweep._folders import record_request
+from tdmer.data import shuffled_classes
 from tdmer.experiment import SettingsError
 from tests.report.made_up import DEFAULTS, write_run
 
@@ -51,6 +53,17 @@ def test_results_alone_tell_which_request_they_answer(tmp_path, runs_of, stored,
     write_run(tmp_path / "old", **stored)
     assert found(runs_of(same)) == ["old"]
     assert found(runs_of(other)) == [None]
+
+
+@pytest.mark.parametrize(("available", "folder"), [(4, "old"), (5, None)])
+def test_a_run_that_lacks_only_the_highest_class_is_no_run_of_all(
+    tmp_path, runs_of, available, folder
+):
+    seed = next(x for x in count() if shuffled_classes(5, x)[-1] == 4)
+    order = shuffled_classes(available, seed)[:4]
+    write_run(tmp_path / "old", class_order=seed, edit=lambda x: x.update(class_order=order))
+    assert sorted(order) == [0, 1, 2, 3]
+    assert found(runs_of(f"class_order = {seed}")) == [folder]
 
 
 @pytest.mark.parametrize("given", ["image_size = 32", 'precision = "fp32"'])

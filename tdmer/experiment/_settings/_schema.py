@@ -35,7 +35,7 @@ class Role(Flag):
     NEEDS_MEMORY = auto()  # has no effect on a learner without a memory
     NEEDS_STREAM = auto()  # is refused without `online`
     NEEDS_TASKS = auto()  # is refused with `online`
-    NO_EFFECT = auto()  # is recorded, but runs that differ only in it count as the same
+    UNLABELLED = auto()  # is recorded, but a report does not tell runs apart by it
     UNRECORDED = auto()  # is left out of checkpoints and results, so it may change on resuming
     AFTER_FIRST_TASK = auto()  # runs that differ in it may share their first task's training
 
@@ -232,7 +232,7 @@ class Schema:
         False,
         "Data",
         "Leave out damaged images instead of stopping",
-        Role.NO_EFFECT | Role.NOT_INHERITED,
+        Role.UNLABELLED | Role.NOT_INHERITED,
     )
     stream: bool = setting(
         False,
@@ -356,7 +356,7 @@ class Schema:
         False, "Memory", "Optimise the pixels of the raw exemplars (Mnemonics)", Role.FIXED
     )
     left_to_auto: list | None = setting(
-        None, None, "The settings that --codec auto chose", Role.NO_EFFECT | Role.AFTER_FIRST_TASK
+        None, None, "The settings that --codec auto chose", Role.UNLABELLED | Role.AFTER_FIRST_TASK
     )
 
     learner: str = setting(
@@ -392,7 +392,7 @@ class Schema:
         None,
         "Training",
         "Commit on the Hugging Face hub of the pretrained weights (default: the newest)",
-        Role.NO_EFFECT | Role.FIXED,
+        Role.UNLABELLED | Role.FIXED,
     )
     weights_hash: str | None = setting(
         None, None, "Hash of the pretrained weights' file", label="weights {}"
@@ -583,7 +583,7 @@ class Schema:
         "auto",
         "Run",
         "cpu, cuda, cuda:1, or auto for a GPU if there is one",
-        Role.NO_EFFECT | Role.NOT_INHERITED,
+        Role.UNLABELLED | Role.NOT_INHERITED,
     )
     precision: str = setting(
         AUTO,
@@ -597,7 +597,7 @@ class Schema:
         False,
         "Run",
         "Use only repeatable algorithms, so that a run on a GPU repeats and resumes exactly",
-        Role.NO_EFFECT | Role.NOT_INHERITED,
+        Role.UNLABELLED | Role.NOT_INHERITED,
     )
     compile: bool = setting(
         False, "Run", "Pass each stage's step through torch.compile", Role.UNRECORDED
@@ -638,7 +638,7 @@ class Schema:
         EDITION,
         None,
         "Edition of the defaults under which the run began",
-        Role.NO_EFFECT | Role.NOT_INHERITED,
+        Role.UNLABELLED | Role.NOT_INHERITED,
         within=at_least(1),
     )
 
