@@ -92,7 +92,7 @@ def test_the_flags_of_each_published_rival_are_valid():
 
 
 def test_published_figures_belong_to_presets_and_learners():
-    own = {"cifar100-fast", "cifar100-online", "quick", "demo"}
+    own = {"cifar100-fast", "cifar100-long", "cifar100-online", "quick", "demo"}
     assert PUBLISHED.keys() == PRESETS.keys() - own
     assert {row.learner for rows in PUBLISHED.values() for row in rows} <= LEARNERS.keys()
 

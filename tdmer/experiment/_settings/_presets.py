@@ -32,6 +32,15 @@ _IMAGENET100 = _CIFAR100 | {
 }
 _IMAGENET1K = _IMAGENET100 | {"dataset": "imagenet1k", "memory": 20_000}
 
+# The paper's ten tasks and network, with our own learner and the default codec.
+_OUR_CIFAR100: Values = {
+    "dataset": "cifar100",
+    "base": 0,
+    "increment": 10,
+    "backbone": "resnet32",
+    "learner": "brisk",
+}
+
 
 def _split(name: str, values: Values, base: int, increment: int) -> dict[str, Values]:
     return {f"{name}-b{base}-inc{increment}": values | {"base": base, "increment": increment}}
@@ -56,25 +65,9 @@ PRESETS: dict[str, Values] = {
     # PyCIL changes the stem when the first task is larger than the others.
     **_split("imagenet100", _IMAGENET100 | {"stem": "3x3-pool"}, 50, 10),
     **_split("imagenet1k", _IMAGENET1K, 0, 100),
-    "cifar100-fast": {
-        "dataset": "cifar100",
-        "base": 0,
-        "increment": 10,
-        "backbone": "resnet32",
-        "memory": 2000,
-        "learner": "brisk",
-        "decoded_share": 1.0,
-    },
-    "cifar100-online": {
-        "dataset": "cifar100",
-        "base": 0,
-        "increment": 10,
-        "backbone": "resnet32",
-        "memory": 500,
-        "learner": "brisk",
-        "online": True,
-        "average_steps": 200,
-    },
+    "cifar100-fast": _OUR_CIFAR100 | {"memory": 2000, "decoded_share": 1.0},
+    "cifar100-long": _OUR_CIFAR100 | {"memory": 2000, "decoded_share": 1.0, "epoch_scale": 3.5},
+    "cifar100-online": _OUR_CIFAR100 | {"memory": 500, "online": True, "average_steps": 200},
     "quick": {
         "learner": "icarl",
         "dataset": "cifar100",
