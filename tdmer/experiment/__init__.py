@@ -59,6 +59,7 @@ from tdmer.experiment._settings import (
     PUBLISHED,
     PUBLISHED_RIVALS,
     Budget,
+    Resolved,
     Role,
     Settings,
     Values,
