@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 IMAGE_BYTES = 3 * 32 * 32
-# By the buffer's raw images: from PDFK (AAAI 2026) up to 1,000, and then from OTC (CVPR 2026) and
-# S6MOD. They are quoted second-hand, and have not been checked against the papers' tables.
+# By the buffer's raw images. Those up to 1,000 are from Table 1 of PDFK (Zhou et al., AAAI 2026).
+# The others are from OTC (CVPR 2026) and S6MOD, and are quoted second-hand.
 PUBLISHED = {
     "Best published figure found": {500: 31.63, 1000: 39.87, 2000: 48.5, 5000: 56.5},
     "Published plain replay": {500: 16.55, 1000: 25.12, 5000: 39.41},
