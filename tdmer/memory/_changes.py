@@ -10,12 +10,12 @@ from torch import Tensor
 
 from tdmer.codecs import Codec, Packed
 from tdmer.memory._arena import LABEL, RAW, UNORDERED, Arena
+from tdmer.memory._checks import Shortage
 from tdmer.memory._extras import Schema
 from tdmer.memory._pooling import Fitter, Pools, plan_pooled_add, plan_pooled_stream
 from tdmer.memory._quota import ClassContent, Held, Quota, divide_bytes, plan_quota, sparing
 from tdmer.memory._selection import Offer, Selection, empty_class, fill_coded
 from tdmer.memory._stream import plan_stream
-from tdmer.memory._warnings import Shortage
 from tdmer.ops import ImageShape
 
 # Plans that take exemplars out, or give them other labels or extras. Nothing is encoded.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tdmer.codecs import Codec, Packed
 from tdmer.memory._arena import CODED, LABEL, PASSED, RAW, SEEN, TESTED, Arena, Patch
+from tdmer.memory._checks import Shortage
 from tdmer.memory._quota import MAX_VARYING_BYTES, ClassContent, Quota
 from tdmer.memory._selection import (
     Offer,
@@ -23,7 +24,6 @@ from tdmer.memory._selection import (
     gather,
 )
 from tdmer.memory._stream import Plan, plan_stream
-from tdmer.memory._warnings import Shortage
 from tdmer.ops import ImageShape
 
 # Fitting classes into the bytes that they share: first by coarser codes, then by fewer.

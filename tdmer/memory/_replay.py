@@ -32,15 +32,19 @@ from tdmer.memory._batches import (
     generator_at,
 )
 from tdmer.memory._changes import Change, Rules, plan_extras, plan_relabelling, plan_removal
-from tdmer.memory._extras import Schema, pack_extras
-from tdmer.memory._inputs import (
+from tdmer.memory._checks import (
     as_features,
     check_budgets,
     check_max_error,
     check_schema,
     check_shape,
     group_by_label,
+    warn_if_codec_saves_nothing,
+    warn_of_empty_classes,
+    warn_of_emptying_resize,
+    warn_of_shortage,
 )
+from tdmer.memory._extras import Schema, pack_extras
 from tdmer.memory._locks import Locks, reads
 from tdmer.memory._quota import ClassContent, saves_bytes
 from tdmer.memory._record import (
@@ -52,12 +56,6 @@ from tdmer.memory._record import (
     unpack_shares,
 )
 from tdmer.memory._selection import BoxFinder, Offer, Reader, gather
-from tdmer.memory._warnings import (
-    warn_if_codec_saves_nothing,
-    warn_of_empty_classes,
-    warn_of_emptying_resize,
-    warn_of_shortage,
-)
 from tdmer.ops import (
     Augment,
     Draws,

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tdmer.codecs import Codec, Packed
+from tdmer.memory._checks import Shortage
 from tdmer.memory._quota import ClassContent, Quota
-from tdmer.memory._warnings import Shortage
 from tdmer.ops import ImageShape
 
 # iCaRL's herding: exemplars whose running mean tracks the class mean.

@@ -22,10 +22,10 @@ from tdmer.memory._arena import (
     Patch,
     count_levels,
 )
+from tdmer.memory._checks import Shortage
 from tdmer.memory._quota import MAX_VARYING_BYTES
 from tdmer.memory._selection import Offer, encode_limit
 from tdmer.memory._slots import CODE_EXTRAS, CODES, ENDS, IMAGE_EXTRAS, IMAGES
-from tdmer.memory._warnings import Shortage
 
 # The random choices of a stream, for one class. They touch no pixels.
 #
