@@ -4,7 +4,6 @@ The names below are for the other packages of tdmer. They may change in any rele
 """
 
 from tdmer.data._benchmarks import CIFAR_10, CIFAR_100, DOWNLOAD_FOLDER
-from tdmer.data._class_folders import list_files
 from tdmer.data._copies import pooled, refuse_tests_alone, without_copies
 from tdmer.data._dataset import (
     LAYOUT_OPTIONS,
@@ -21,7 +20,6 @@ from tdmer.data._dataset import (
 )
 from tdmer.data._decode import WHOLE_PHOTO, Source, View, as_rgb, decode, typed_source, view_of
 from tdmer.data._encoded import GROUP, EncodedSplit, Workers, pixel_hash, with_views_kept
-from tdmer.data._feeds import Adaptation
 from tdmer.data._files import (
     CHECKSUM,
     FILE,
@@ -49,9 +47,9 @@ from tdmer.data._images import (
     remembered_images,
 )
 from tdmer.data._layout import TEST_WORDS, by_preference, find_split
+from tdmer.data._listings import list_files, protocol_for
 from tdmer.data._policies import POLICIES, Policy
-from tdmer.data._pool import Pool
-from tdmer.data._protocols import protocol_for
+from tdmer.data._pool import Adaptation, Pool
 from tdmer.data._registry import DATASETS, OWN_DATASETS, check_images, with_checksums
 from tdmer.data._splits import held_out, shuffled_classes, split_into_tasks, with_validation
 from tdmer.data._table import NoLabels

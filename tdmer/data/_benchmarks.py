@@ -11,20 +11,22 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from tdmer.data._class_folders import ClassFolders, list_files, open_splits
 from tdmer.data._dataset import PHOTO_SIZE, DataError, DataOptions, Dataset, Found, TensorSplit
 from tdmer.data._decode import View
 from tdmer.data._encoded import EncodedSplit
 from tdmer.data._files import Notes, refuse_broken_links
-from tdmer.data._parquet import ParquetSources, feature, read_labels, read_schema
-from tdmer.data._protocols import (
+from tdmer.data._listings import (
     BRIGHTNESS,
+    ClassFolders,
     Listing,
     assemble,
+    list_files,
+    open_splits,
     padded_crops,
     required_folder,
     resized_crops,
 )
+from tdmer.data._parquet import ParquetSources, feature, read_labels, read_schema
 from tdmer.data._splits import shuffled_classes
 from tdmer.ops import Augment
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tdmer.data._cells import classes_in_names, refuse_alike
-from tdmer.data._class_folders import ByClass, ClassFolders, assemble_files, open_splits
 from tdmer.data._dataset import DataError, DataOptions, Dataset, some
 from tdmer.data._files import (
     Notes,
@@ -17,7 +16,14 @@ from tdmer.data._files import (
 )
 from tdmer.data._labelled import open_labelled, open_with_evident_table
 from tdmer.data._layout import Layout, NoClassFolders, find_layout, is_generic, unrecorded_layout
-from tdmer.data._protocols import refuse_archives, required_folder
+from tdmer.data._listings import (
+    ByClass,
+    ClassFolders,
+    assemble_files,
+    open_splits,
+    refuse_archives,
+    required_folder,
+)
 
 
 def open_folder(options: DataOptions) -> Dataset:

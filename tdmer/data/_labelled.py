@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tdmer.data._cells import ImageIndex, label_in_name, refuse_alike, refuse_missing_values
-from tdmer.data._class_folders import ByClass, assemble_files
 from tdmer.data._dataset import DataError, DataOptions, Dataset, some
 from tdmer.data._files import TABLE_SUFFIXES, Notes, entries, find_images, subfolders
 from tdmer.data._layout import SplitName, are_splits, by_preference, require_split
+from tdmer.data._listings import ByClass, assemble_files
 from tdmer.data._table import Columns, NoLabels, NoSuchColumn, Row, find_columns, read_rows
 
 # Tables are sought near the top. A folder with more has one for each image, or none for the set.

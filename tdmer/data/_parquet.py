@@ -24,7 +24,7 @@ from tdmer.data._layout import (
     by_preference,
     require_split,
 )
-from tdmer.data._protocols import Listing, assemble, protocol_for, required_folder
+from tdmer.data._listings import Listing, assemble, protocol_for, required_folder
 from tdmer.data._splits import held_out
 
 # Reading images and labels from Parquet files with Hugging Face's column layout.

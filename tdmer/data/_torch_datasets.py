@@ -13,7 +13,7 @@ from PIL import Image
 
 from tdmer.data._dataset import DataError, DataOptions, Dataset, Found, some
 from tdmer.data._decode import Source, as_rgb
-from tdmer.data._protocols import Listing, assemble, protocol_for
+from tdmer.data._listings import Listing, assemble, protocol_for
 from tdmer.data._splits import held_out
 
 TORCH = "torch"

@@ -17,8 +17,8 @@ from tdmer.data import (
     Shard,
     TensorSplit,
     Workers,
-    _feeds,
     _files,
+    _pool,
     must_stream,
     open_images,
 )
@@ -165,7 +165,7 @@ def test_reading_keeps_a_few_batches_ahead(dataset, reads):
 
 
 def test_the_copies_of_a_streamed_set_are_bounded_and_renewed(dataset, monkeypatch):
-    monkeypatch.setattr(_feeds, "MAX_STREAMED_COPIES", 3)
+    monkeypatch.setattr(_pool, "MAX_STREAMED_COPIES", 3)
     originals = task(dataset.train, stream=False)
     decoded = tdmer.compress(originals.images, CODEC).decode()
     pool = Pool(task(dataset.train), None, tdmer.Augment(), adaptation=Adaptation(CODEC, copies=20))
