@@ -13,16 +13,20 @@ from tdmer.models._activation_boxes import (
     has_activation_maps,
     soft_activation_maps,
 )
-from tdmer.models._aggregated import AggregatedStage, aggregated
 from tdmer.models._arithmetic import RESNET32_IMAGE, metered, undone
 from tdmer.models._averaging import WeightAverage, divergence
 from tdmer.models._classifier import (
     Classifier,
+    CosineClassifier,
+    CosineOutputs,
     ExpandedOutputs,
     ExpandingClassifier,
+    FixedBackbone,
     Frozen,
     GrowingLinear,
+    MapOutputs,
     Outputs,
+    ProxyClassifier,
     QuickLinear,
     fold_batch_norms,
     frozen_parts_folded,
@@ -32,17 +36,11 @@ from tdmer.models._closed_form import (
     ClassMeans,
     ClosedForm,
     IncrementalRidge,
+    KernelRidge,
     NearestMean,
     ProjectedRidge,
     RandomExpansion,
     RidgeHead,
-)
-from tdmer.models._cosine import (
-    CosineClassifier,
-    CosineOutputs,
-    FixedBackbone,
-    MapOutputs,
-    ProxyClassifier,
 )
 from tdmer.models._forward import (
     LossScale,
@@ -63,7 +61,6 @@ from tdmer.models._freezing import (
     unfrozen,
 )
 from tdmer.models._fused_resnet import fixed_layers
-from tdmer.models._kernel_ridge import KernelRidge
 from tdmer.models._registry import (
     TIMM_PREFIX,
     backbone_code,

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tdmer.models._classifier import frozen_parts_unfolded
-from tdmer.models._cosine import CosineHead
+from tdmer.models._classifier import CosineHead, frozen_parts_unfolded
 from tdmer.models._resnets import GlobalAveragePool
 
 _THRESHOLD = 0.6
