@@ -4,7 +4,6 @@ Only the names in `__all__` are public. The others are for the other packages of
 """
 
 from tdmer.learners._aanets import AANets
-from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import (
     POOLS,
     EpochEnd,
@@ -20,22 +19,19 @@ from tdmer.learners._base import (
     first_task_loss,
     overrides,
 )
-from tdmer.learners._baselines import Finetune, Joint, LwF, Replay
+from tdmer.learners._baselines import WA, Finetune, ICaRL, Joint, LwF, Replay
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
-from tdmer.learners._closed_form import Probe, RanPAC, SimpleCIL
-from tdmer.learners._dark_replay import DERPlusPlus
+from tdmer.learners._closed_form import ACIL, DSAL, Probe, RanPAC, SimpleCIL
+from tdmer.learners._cosine import LUCIR, PODNet
 from tdmer.learners._der import DER, MEMO
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
-from tdmer.learners._er_ace import ERACE
+from tdmer.learners._experience_replay import ERACE, DERPlusPlus
 from tdmer.learners._foster import BOOSTING_BETA, COMPRESSION_BETA, COMPRESSION_SCHEDULE, FOSTER
 from tdmer.learners._gdumb import GDumb
-from tdmer.learners._icarl import WA, ICaRL
 from tdmer.learners._latent import Latent
 from tdmer.learners._losses import distillation
-from tdmer.learners._lucir import LUCIR
 from tdmer.learners._mae_cil import MAECIL
-from tdmer.learners._podnet import PODNet
 from tdmer.learners._registry import ADDONS, LEARNERS, register_learner
 from tdmer.learners._schedule import (
     OPTIMIZERS,

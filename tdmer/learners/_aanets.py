@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.learners._base import EpochEnd, Learner, Setup, Stage, Task, TaskImages
-from tdmer.learners._lucir import LUCIR
-from tdmer.learners._podnet import PODNet
+from tdmer.learners._cosine import LUCIR, PODNet
 from tdmer.models import StagedBackbone
 from tdmer.ops import Batch
 

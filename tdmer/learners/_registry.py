@@ -5,26 +5,22 @@ from inspect import isabstract
 from typing import Any, TypeVar
 
 from tdmer.learners._aanets import AANets
-from tdmer.learners._acil import ACIL, DSAL
 from tdmer.learners._base import Learner
-from tdmer.learners._baselines import Finetune, Joint, LwF, Replay
+from tdmer.learners._baselines import WA, Finetune, ICaRL, Joint, LwF, Replay
 from tdmer.learners._bic import BiC
 from tdmer.learners._brisk import Brisk
-from tdmer.learners._closed_form import Probe, RanPAC, SimpleCIL
-from tdmer.learners._dark_replay import DERPlusPlus
+from tdmer.learners._closed_form import ACIL, DSAL, Probe, RanPAC, SimpleCIL
+from tdmer.learners._cosine import LUCIR, PODNet
 from tdmer.learners._der import DER, MEMO
 from tdmer.learners._duplets import Duplets
 from tdmer.learners._dytox import DyTox, DyToxPlus, DyToxPlusPlus
-from tdmer.learners._er_ace import ERACE
+from tdmer.learners._experience_replay import ERACE, DERPlusPlus
 from tdmer.learners._foster import FOSTER
 from tdmer.learners._gdumb import GDumb
-from tdmer.learners._icarl import WA, ICaRL
 from tdmer.learners._latent import Latent
 from tdmer.learners._learnt_masks import LearntMasks
-from tdmer.learners._lucir import LUCIR
 from tdmer.learners._mae_cil import MAECIL
 from tdmer.learners._mnemonics import Mnemonics
-from tdmer.learners._podnet import PODNet
 from tdmer.learners._rmm import RMM
 from tdmer.ops import check_plugin_name
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -41,13 +41,17 @@ def scale_epochs(epochs: int, factor: float) -> int:
 
 @dataclass(frozen=True)
 class SteppedSGD:
-    """SGD with momentum, whose rate drops tenfold once each milestone's epochs are done."""
+    """SGD with momentum, whose rate drops tenfold once each milestone's epochs are done.
+
+    With a `gradient_limit`, each entry of the gradient is first clipped to that magnitude.
+    """
 
     epochs: int
     weight_decay: float
     milestones: tuple[int, ...] = ()
     initial_rate: float = 0.1
     momentum: float = 0.9
+    gradient_limit: float | None = field(default=None, kw_only=True)
 
     def scaled(self, factor: float) -> "SteppedSGD":
         milestones = tuple(scale_epochs(milestone, factor) for milestone in self.milestones)
@@ -57,6 +61,8 @@ class SteppedSGD:
         return self.initial_rate * 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        if self.gradient_limit is not None:
+            return fused(ClippingSGD, parameters, limit=self.gradient_limit, **self.options())
         return fused(optim.SGD, parameters, **self.options())
 
     def options(self) -> dict[str, float]:
@@ -75,7 +81,7 @@ class CosineSGD(SteppedSGD):
         return self.initial_rate * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
 
 
-# Schedules whose optimisers go beyond plain SGD: clipping, AdamW and sharpness-aware steps.
+# Beyond plain SGD: clipping, AdamW and sharpness-aware steps.
 
 
 def _parameters(optimizer: optim.Optimizer) -> list[nn.Parameter]:
@@ -134,27 +140,6 @@ class SharpnessAwareAdamW(optim.AdamW):
 
 
 @dataclass(frozen=True)
-class Clipped:
-    """An SGD schedule whose gradient entries are clipped to ±`limit`."""
-
-    schedule: SteppedSGD
-    limit: float
-
-    @property
-    def epochs(self) -> int:
-        return self.schedule.epochs
-
-    def scaled(self, factor: float) -> Schedule:
-        return replace(self, schedule=self.schedule.scaled(factor))
-
-    def learning_rate(self, epoch: int) -> float:
-        return self.schedule.learning_rate(epoch)
-
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
-        return fused(ClippingSGD, parameters, limit=self.limit, **self.schedule.options())
-
-
-@dataclass(frozen=True)
 class CosineAdamW:
     """The rate follows half a cosine from peak to final; a linear warm-up replaces its start."""
 
@@ -185,7 +170,7 @@ class CosineAdamW:
         return fused(optim.AdamW, parameters, **options)
 
 
-# Any schedule, with another learning rate, weight decay or optimiser.
+# Any schedule, with another learning rate, weight decay, optimiser or length.
 
 
 class Choice(NamedTuple):
@@ -211,21 +196,25 @@ def uses_optimizer(schedule: Schedule, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Overridden:
-    """Multiplies a schedule's learning rates. None keeps its weight decay or its optimiser."""
+    """Multiplies a schedule's learning rates. Each other field replaces its own, unless None."""
 
     schedule: Schedule
-    rate_factor: float
-    weight_decay: float | None
-    optimizer_name: str | None
+    rate_factor: float = 1.0
+    weight_decay: float | None = None
+    optimizer_name: str | None = None
+    fixed_rate: float | None = None
+    fixed_epochs: int | None = None
 
     @property
     def epochs(self) -> int:
-        return self.schedule.epochs
+        return self.schedule.epochs if self.fixed_epochs is None else self.fixed_epochs
 
     def scaled(self, factor: float) -> Schedule:
         return replace(self, schedule=self.schedule.scaled(factor))
 
     def learning_rate(self, epoch: int) -> float:
+        if self.fixed_rate is not None:
+            return self.fixed_rate
         return self.rate_factor * self.schedule.learning_rate(epoch)
 
     def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:

@@ -34,7 +34,6 @@ from tdmer.models._classifier import (
 )
 from tdmer.models._closed_form import (
     ClassMeans,
-    ClosedForm,
     IncrementalRidge,
     KernelRidge,
     NearestMean,

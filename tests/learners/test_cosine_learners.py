@@ -9,9 +9,7 @@ from pytest import approx
 from torch import tensor
 
 from tdmer.learners import LUCIR, PODNet, Setup, Task
-from tdmer.learners._heads import k_means
-from tdmer.learners._lucir import margin_ranking
-from tdmer.learners._podnet import proxy_nca
+from tdmer.learners._cosine import k_means, margin_ranking, proxy_nca
 from tdmer.models import MapOutputs, StagedBackbone, find_backbone
 
 SHAPE = (3, 8, 8)

@@ -1,8 +1,7 @@
 import torch
 from pytest import approx
 
-from tdmer.learners import CosineAdamW, SteppedSGD
-from tdmer.learners._schedule import Clipped
+from tdmer.learners import CosineAdamW, Overridden, SteppedSGD
 
 
 def step(schedule, values, loss_of):
@@ -22,7 +21,7 @@ def step(schedule, values, loss_of):
 
 
 def test_clipping_bounds_each_entry_before_weight_decay():
-    schedule = Clipped(SteppedSGD(1, weight_decay=0.5), limit=5)
+    schedule = SteppedSGD(1, weight_decay=0.5, gradient_limit=5)
     loss, visited, end = step(schedule, [2.0, 2.0, 2.0], lambda a, b, c: 9 * a + 3 * b - 7 * c)
     assert (loss, len(visited)) == (10, 1)
     assert end == approx([2 - 0.1 * (5 + 1), 2 - 0.1 * (3 + 1), 2 - 0.1 * (-5 + 1)])
@@ -36,3 +35,9 @@ def test_adaptive_sam_steps_from_the_start_with_the_gradient_uphill():
     assert visited == [[1, -2], approx([2.8, 2.8])]
     # Adam's first step is the rate times the gradient's sign, which for b has turned uphill.
     assert end == approx([0.99, -1.99])
+
+
+def test_a_fixed_rate_and_length_outlast_milestones_and_scaling():
+    stepped = SteppedSGD(4, weight_decay=0, milestones=(1,))
+    schedule = Overridden(stepped, fixed_rate=0.3, fixed_epochs=7).scaled(0.5)
+    assert [schedule.learning_rate(epoch) for epoch in range(schedule.epochs)] == [0.3] * 7
