@@ -16,7 +16,15 @@ from tdmer.tools._compare import (
     plot_curves,
 )
 from tdmer.tools._compress import codec_from_flags, compress_set, describe_codec, fit_codec
-from tdmer.tools._contents import Contents, read_contents
+from tdmer.tools._contents import (
+    DEFAULT_IMAGES,
+    MOST_IMAGES,
+    Contents,
+    Tile,
+    draw_sheet,
+    draw_tiles,
+    read_contents,
+)
 from tdmer.tools._image_set import LAYOUTS, SPLITS, ImageSet, open_image_set
 from tdmer.tools._output import (
     ToolError,
@@ -25,4 +33,3 @@ from tdmer.tools._output import (
     output_named_after,
     printable,
 )
-from tdmer.tools._sheet import DEFAULT_IMAGES, MOST_IMAGES, Tile, draw_sheet, draw_tiles

@@ -7,8 +7,7 @@ import torch
 from PIL import Image
 
 import tdmer
-from tdmer.tools._contents import ClassRow
-from tdmer.tools._sheet import pick_images
+from tdmer.tools._contents import ClassRow, pick_images
 from tests.cli.command_line import rows
 from tests.photos import photo_crops
 
