@@ -1,7 +1,7 @@
 """Training batches from exemplars and new images, in one op."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -214,7 +214,7 @@ def batch(
         raise ValueError("A random augmentation needs its numbers. Pass draws=augment.draw(...).")
 
     device = store.arena.device
-    new_images, new_labels = _check_new(new, store)
+    new_images, new_labels = check_new(new, store, _as_channels_first, "images", torch.uint8)
     index = as_integers(index, "index")
     if validate:
         check_positions(index, store.stored + len(new_images))
@@ -271,19 +271,26 @@ def apply_policy(images: Tensor, transforms: Tensor, augment: Augment) -> Tensor
     return _library.policy(images, transforms, *augment.scale_and_bias(images.shape[1]))
 
 
-def _check_new(new: tuple[Any, Any] | None, store: Store) -> tuple[Tensor, Tensor]:
+def _as_channels_first(images: Any) -> Tensor:
+    return as_images(images, "NCHW")
+
+
+def check_new(
+    new: Any, store: Store, accept: Callable[[Any], Tensor], noun: str, empty_type: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A user's pair of new images or tensors and their labels, or an empty pair for None."""
     if new is None:
-        return store.arena.new_empty(0, *store.shape), store.classes.new_empty(0)
+        return store.arena.new_empty(0, *store.shape, dtype=empty_type), store.classes.new_empty(0)
     if not isinstance(new, tuple | list) or len(new) != 2:
-        raise TypeError("new must be a pair: new=(images, labels).")
-    images, labels = as_images(new[0], "NCHW"), as_integers(new[1], "labels")
-    if image_shape(images) != tuple(store.shape):
+        raise TypeError(f"new must be a pair: new=({noun}, labels).")
+    values, labels = accept(new[0]), as_integers(new[1], "labels")
+    if image_shape(values) != tuple(store.shape):
         raise ValueError(
-            f"The new images have the shape {image_shape(images)}, but the exemplars have "
+            f"The new {noun} have the shape {image_shape(values)}, but the exemplars have "
             f"{tuple(store.shape)}. Resize them to match."
         )
-    if len(labels) != len(images):
+    if len(labels) != len(values):
         raise ValueError(
-            f"There are {len(images)} new images but {len(labels)} labels. Give one each."
+            f"There are {len(values)} new {noun} but {len(labels)} labels. Give one each."
         )
-    return images, labels.to(store.arena.device)
+    return values, labels.to(store.arena.device)

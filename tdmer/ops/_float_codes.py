@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tdmer.ops import _library
+from tdmer.ops._batch import check_new
 from tdmer.ops._checks import (
     as_integers,
     check_integer,
@@ -31,7 +32,6 @@ from tdmer.ops._layout import (
     Store,
     code_bytes,
     code_rank,
-    image_shape,
 )
 
 _NAMED_TENSORS = 5  # in one error message
@@ -54,7 +54,7 @@ def encode_float_cp(
     decodes to zeros and its error is NaN. The native kernels then wait for the device only to
     upload the start of a new shape, rank, number of sweeps or seed.
     """
-    tensors = _at_most_float32(as_float_tensors(tensors))
+    tensors = _at_most_float32(tensors)
     options = fit_options(DEFAULT_CODE_SWEEPS if sweeps is None else sweeps, tolerance, seed)
     codes, errors = _library.float_encode(tensors, check_rank(rank), *options)
     if validate:
@@ -106,7 +106,7 @@ def float_batch(
     bfloat16 or float16. Without `validate`, a position out of range gives zeros with label and
     kind -1, and nothing waits for the device.
     """
-    new_tensors, new_labels = _check_new(new, store)
+    new_tensors, new_labels = check_new(new, store, _at_most_float32, "tensors", torch.float32)
     index = as_integers(index, "index")
     if validate:
         check_positions(index, store.stored + len(new_tensors))
@@ -187,24 +187,6 @@ def fit_options(sweeps: Any, tolerance: Any, seed: Any) -> tuple[int, float, int
     )
 
 
-def _at_most_float32(tensors: Tensor) -> Tensor:
-    return tensors.float() if tensors.dtype == torch.float64 else tensors
-
-
-def _check_new(new: tuple[Any, Any] | None, store: Store) -> tuple[Tensor, Tensor]:
-    if new is None:
-        nothing = store.arena.new_empty(0, *store.shape, dtype=torch.float32)
-        return nothing, store.classes.new_empty(0)
-    if not isinstance(new, tuple | list) or len(new) != 2:
-        raise TypeError("new must be a pair: new=(tensors, labels).")
-    tensors, labels = as_float_tensors(new[0]), as_integers(new[1], "labels")
-    if image_shape(tensors) != tuple(store.shape):
-        raise ValueError(
-            f"The new tensors have the shape {image_shape(tensors)}, but the exemplars have "
-            f"{tuple(store.shape)}. Make them match."
-        )
-    if len(labels) != len(tensors):
-        raise ValueError(
-            f"There are {len(tensors)} new tensors but {len(labels)} labels. Give one each."
-        )
-    return _at_most_float32(tensors), labels.to(store.arena.device)
+def _at_most_float32(tensors: Any) -> Tensor:
+    floats = as_float_tensors(tensors)
+    return floats.float() if floats.dtype == torch.float64 else floats

@@ -162,7 +162,6 @@ def cosines(size: int) -> Tensor:
 
 
 VERSION = 1  # of _sparse_model.json, which stored streams depend on
-NATIVE_BYTES = 113_396  # a module built for another size would misread the tables
 TOKEN_DISTRIBUTIONS, EXTENT_DISTRIBUTIONS = 24, 12
 # The weights of a score: four neighbourhoods, and a constant.
 NEAR, CORNER, FAR, CHANNEL, CONSTANT = range(5)
