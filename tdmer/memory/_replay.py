@@ -71,6 +71,10 @@ from tdmer.ops import (
 )
 
 _SETTINGS = ("budget_bytes", "bytes_per_class", "raw_fraction", "max_error", "seed")
+# A memory's own attributes. Any others are a user's, and a pickle keeps them as they are.
+_OWN = {
+    f"_{x}" for x in (*_SETTINGS, "herd_coded", "counter", "reported_shortage", "arena", "locks")
+}
 _USUAL_RAW_FRACTION = 0.2  # the TDMER paper's
 
 
@@ -608,13 +612,12 @@ class ReplayMemory:
         # torch would send a tensor as shared memory, which is freed before a new process starts.
         if get_spawning_popen() is not None:
             state["tensors"] = {name: x.numpy() for name, x in state["tensors"].items()}
-        usual = vars(ReplayMemory(1))
         return {
             # A user's codec travels itself, so that pickle imports its module.
             "codec": None if type(self.codec) in BUILT_IN_CODECS else self.codec,
             "state": state,
             "place": torch.empty(0, device=self.device),  # which `map_location` can move
-            "attributes": {name: x for name, x in vars(self).items() if name not in usual},
+            "attributes": {name: x for name, x in vars(self).items() if name not in _OWN},
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
