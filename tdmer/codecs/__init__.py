@@ -5,15 +5,14 @@ Only the names in `__all__` are public. The others are for the other packages of
 
 from tdmer.codecs._avif import AVIF
 from tdmer.codecs._base import Codec, Dial, at_ratio, check_codec, sample_positions
+from tdmer.codecs._catalog import Catalog, make_catalog
 from tdmer.codecs._cim import CIM
 from tdmer.codecs._cim_cam import CIMCam
 from tdmer.codecs._codes import (
     DEFAULT_CODEC,
-    Catalog,
     Codes,
     compress,
     describe_section,
-    make_catalog,
     parse_codes,
     parse_image_shape,
     parse_section,

@@ -1,15 +1,15 @@
 """A packed batch of compressed images."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tdmer.codecs._base import Codec, check_codec
+from tdmer.codecs._catalog import Catalog, make_catalog, parse_catalog
 from tdmer.codecs._cp import CP
 from tdmer.codecs._files import RESTORE, UPGRADE, PathLike, Record, check_names, write_record
 from tdmer.codecs._packed import Packed
@@ -23,6 +23,10 @@ from tdmer.ops import (
     check_positions,
     image_shape,
 )
+
+DEFAULT_CODEC = CP()
+_NO_CATALOG = Catalog()
+
 
 # A section of a file: the codes of some images under one codec.
 
@@ -94,83 +98,7 @@ def _cuts(ends: Tensor, count: int, size: int) -> bool:
     return bool((edges[:-1] <= edges[1:]).all()) and int(edges[-1]) == size
 
 
-# What codes can say about their images, beyond what decoding needs.
-
-
-_LABEL_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-class Catalog(NamedTuple):
-    """In a file, each part that is not None is a tensor of the same name."""
-
-    labels: Tensor | None = None  # int64 (N,)
-    class_names: list[str] | None = None  # by label
-    file_names: list[str] | None = None  # by position
-
-    def to(self, device: torch.device) -> "Catalog":
-        return self if self.labels is None else self._replace(labels=self.labels.to(device))
-
-    def tensors(self) -> dict[str, Tensor]:
-        tensors = {} if self.labels is None else {"labels": _narrowest(self.labels)}
-        for part, names in (("class_names", self.class_names), ("file_names", self.file_names)):
-            if names is not None:
-                text = json.dumps(names, separators=(",", ":")).encode()
-                tensors[part] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        return tensors
-
-
-def make_catalog(
-    count: int,
-    labels: Tensor | ArrayLike | None = None,
-    class_names: Sequence[str] | None = None,
-    file_names: Sequence[str] | None = None,
-) -> Catalog:
-    """A checked copy of what describes `count` images."""
-    numbers = None if labels is None else as_integers(labels, "labels").clone()
-    classes, files = _as_names(class_names, "class_names"), _as_names(file_names, "file_names")
-    for part, values in (("labels", numbers), ("file_names", files)):
-        if values is not None and len(values) != count:
-            raise ValueError(f"There are {len(values)} {part} for {count} images. Give one each.")
-    if classes is not None and (
-        numbers is None or ((numbers < 0) | (numbers >= len(classes))).any()
-    ):
-        raise ValueError(
-            f"{len(classes)} class_names need labels from 0 to {len(classes) - 1}. "
-            "Give each image the position of its class's name."
-        )
-    return Catalog(numbers, classes, files)
-
-
-def parse_catalog(tensors: Mapping[str, Tensor], count: int) -> Catalog:
-    """The inverse of `Catalog.tensors`."""
-    class_names, file_names = (
-        _parse_names(tensors[part], part) if part in tensors else None
-        for part in ("class_names", "file_names")
-    )
-    return make_catalog(count, tensors.get("labels"), class_names, file_names)
-
-
-def _narrowest(labels: Tensor) -> Tensor:
-    return next(labels.to(dtype) for dtype in _LABEL_TYPES if (labels.to(dtype) == labels).all())
-
-
-def _as_names(names: Any, part: str) -> list[str] | None:
-    if names is None:
-        return None
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{part} must be a list of strings.")
-    return list(names)
-
-
-def _parse_names(text: Tensor, part: str) -> Any:
-    try:
-        return json.loads(text.numpy().tobytes())
-    except (ValueError, RecursionError):
-        raise ValueError(f"its {part} are not JSON text. {RESTORE}") from None
-
-
-DEFAULT_CODEC = CP()
-_NO_CATALOG = Catalog()
+# The batch itself.
 
 
 class Codes:
@@ -191,9 +119,14 @@ class Codes:
     ) -> None:
         self._codec = codec
         self._image_shape = image_shape
-        self.packed = packed
+        self._packed = packed
         self._errors = errors
         self._catalog = catalog.to(packed.device)
+
+    @property
+    def packed(self) -> Packed:
+        """The codes' bytes, for the other packages of tdmer."""
+        return self._packed
 
     @property
     def codec(self) -> Codec:
@@ -208,12 +141,12 @@ class Codes:
     @property
     def device(self) -> torch.device:
         """The torch device that holds the codes."""
-        return self.packed.device
+        return self._packed.device
 
     @property
     def nbytes(self) -> int:
         """The bytes needed to decode all the images. Labels and names are not counted."""
-        return self.packed.nbytes
+        return self._packed.nbytes
 
     @property
     def errors(self) -> Tensor | None:
@@ -240,7 +173,7 @@ class Codes:
         return self._catalog.file_names
 
     def __len__(self) -> int:
-        return len(self.packed)
+        return len(self._packed)
 
     def __repr__(self) -> str:
         return (
@@ -260,16 +193,16 @@ class Codes:
             `FloatCP` gives float32.
         """
         if index is None:
-            return self._codec.decode_packed(self.packed, self._image_shape, None)
+            return self._codec.decode_packed(self._packed, self._image_shape, None)
         positions = as_integers(index, "index")
         check_positions(positions, len(self))
-        return self._codec.decode_packed(self.packed, self._image_shape, positions.to(self.device))
+        return self._codec.decode_packed(self._packed, self._image_shape, positions.to(self.device))
 
     def to(self, device: torch.device | str) -> "Codes":
         """Return the same `Codes` on `device`, which is a torch device or its name."""
         target = as_device(device)
         errors = None if self._errors is None else self._errors.to(target)
-        return Codes(self._codec, self._image_shape, self.packed.to(target), errors, self._catalog)
+        return Codes(self._codec, self._image_shape, self._packed.to(target), errors, self._catalog)
 
     def save(self, path: PathLike) -> None:
         """Write the codes, labels and names to a file that `tdmer.load` reads.
@@ -288,7 +221,7 @@ class Codes:
             "image_shape": list(self._image_shape),
             "sections": {"images": describe_section(self._codec, len(self))},
         }
-        return Record(fields, section_tensors("images", self.packed) | self._catalog.tensors())
+        return Record(fields, section_tensors("images", self._packed) | self._catalog.tensors())
 
     @classmethod
     def from_record(cls, record: Record, device: torch.device) -> "Codes":
