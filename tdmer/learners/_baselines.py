@@ -4,10 +4,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tdmer.learners._base import FIRST_TASK_SCHEDULE, Learner, Task, TaskImages
-from tdmer.learners._heads import align_weights
 from tdmer.learners._losses import distillation, new_class_entropy
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models import Frozen, Outputs
+from tdmer.models import Frozen, Outputs, align_weights
 from tdmer.ops import Batch
 
 # Fine-tuning: the lower bound, which does nothing against forgetting.

@@ -7,10 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tdmer.learners._base import Learner, Setup, Stage, Task, TaskImages
-from tdmer.learners._heads import align_weights
 from tdmer.learners._losses import auxiliary_entropy
 from tdmer.learners._schedule import SteppedSGD
-from tdmer.models import ExpandedOutputs, ExpandingClassifier, Outputs, StagedBackbone
+from tdmer.models import (
+    ExpandedOutputs,
+    ExpandingClassifier,
+    Outputs,
+    StagedBackbone,
+    align_weights,
+)
 from tdmer.ops import Batch
 
 # DER (Yan et al., 2021), without masks or pruning, as PyCIL and the TDMER paper use it.

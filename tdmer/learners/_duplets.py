@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tdmer.learners._base import Learner, Setup, Stage, Task, first_task_loss
-from tdmer.learners._heads import split_parameters
 from tdmer.learners._schedule import SteppedSGD
+from tdmer.models import split_parameters
 
 REFIT_SCHEDULE = SteppedSGD(epochs=20, weight_decay=0, initial_rate=0.01)
 

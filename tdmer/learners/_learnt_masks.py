@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from tdmer.learners._base import EpochEnd, Learner, Setup, Stage, Task
-from tdmer.learners._heads import split_parameters
 from tdmer.models import (
     LIKE_RELU,
     WithRationals,
     count_relus,
     frozen_parts_unfolded,
     soft_activation_maps,
+    split_parameters,
 )
 from tdmer.ops import Batch
 

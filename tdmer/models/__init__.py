@@ -28,9 +28,11 @@ from tdmer.models._classifier import (
     Outputs,
     ProxyClassifier,
     QuickLinear,
+    align_weights,
     fold_batch_norms,
     frozen_parts_folded,
     frozen_parts_unfolded,
+    split_parameters,
 )
 from tdmer.models._closed_form import (
     ClassMeans,
