@@ -19,7 +19,7 @@ TASK_LABELS = "targets_task_labels"
 
 
 class Layer(NamedTuple):
-    """One step of a sample's transforms."""
+    """One step of a sample's transforms. Avalanche's checkpoints name it, so it must not move."""
 
     train: Callable[..., Any] | None
     evaluation: Callable[..., Any] | None
