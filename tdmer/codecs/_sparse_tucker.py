@@ -91,11 +91,13 @@ class SparseTucker(Codec):
     def levels_of(self, codes: Packed) -> np.ndarray:
         if not self.is_graded:
             return super().levels_of(codes)
-        starts, stops = codes.spans()
-        divisors = codes.data[starts[starts < stops]].cpu().numpy()
-        if len(divisors) < len(codes) or not {*divisors.tolist()} <= {
-            *_DIVISORS[: self.level_count]
-        }:
+        assert codes.ends is not None
+        # In NumPy, since a stream asks about a few codes at a time, and torch's calls cost more.
+        ends = codes.ends.cpu().numpy()
+        starts = np.concatenate([[0], ends])[:-1]
+        divisors = codes.data[torch.from_numpy(starts[starts < ends])].cpu().numpy()
+        known = _DIVISORS[: self.level_count]
+        if len(divisors) < len(ends) or not {*divisors.tolist()}.issubset(known):
             raise ValueError(
                 "Some SparseTucker codes are damaged, and name no level. "
                 "Restore them from a copy, or compress the images again."

@@ -7,7 +7,7 @@ GPU each change would wait for the update before it.
 import math
 import time
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from tdmer.data import (
     POLICIES,
@@ -38,7 +38,7 @@ from tdmer.experiment._monitors import Effort
 from tdmer.experiment._network import apply_recipe, highest_rate
 from tdmer.experiment._plan import Plan
 from tdmer.experiment._run import Run
-from tdmer.learners import Learner, Schedule, Stage, Task
+from tdmer.learners import Learner, Overridden, Stage, Task
 from tdmer.memory import ReplayMemory
 from tdmer.models import Outputs, infer, metered, train_unfrozen
 from tdmer.ops import Batch, Draws, draw_resized_boxes, upload
@@ -47,24 +47,6 @@ _CPU = torch.device("cpu")
 _RECENT_IMAGES = 256  # their labels estimate which classes the stream is bringing
 _TIMED_STEPS = 6  # enough for a GPU to replay a graph
 _STEPS_AHEAD = 32  # whose images are read, and whose augmentation is drawn, at once
-
-
-@dataclass(frozen=True)
-class _Constant:
-    """Another schedule's optimiser at one rate, because a stream has no known end."""
-
-    schedule: Schedule
-    rate: float
-    epochs: int
-
-    def scaled(self, factor: float) -> Schedule:
-        return self
-
-    def learning_rate(self, epoch: int) -> float:
-        return self.rate
-
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
-        return self.schedule.optimizer(parameters)
 
 
 @dataclass(frozen=True)
@@ -91,7 +73,8 @@ class OnlinePlan(Plan):
         usual = Stage(stage.name, stage.network, stage.parameters, stage.loss, stage.schedule)
         if replace(usual, mix=stage.mix) != stage:
             raise SettingsError("of a stage's optional fields, online_stage may set only mix")
-        schedule = _Constant(stage.schedule, highest_rate(stage), len(self.spans(task)))
+        rate, epochs = highest_rate(stage), len(self.spans(task))  # a stream has no known end
+        schedule = Overridden(stage.schedule, fixed_rate=rate, fixed_epochs=epochs)
         return [replace(stage, schedule=schedule)]
 
     def epoch_length(self, task: Task, stage: Stage) -> int:
