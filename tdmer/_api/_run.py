@@ -66,6 +66,9 @@ def run(
     If memory runs out or a loader worker is killed, torch's or Python's own error is raised, so a
     script can retry with a smaller batch.
 
+    A `backbone` module trains from its present weights. To freeze them, give `pretrained=True` as
+    well as `freeze=True`.
+
     Args:
         file: The path of a TOML file of settings, or of one of PyCIL's JSON files. The file
             overrides the preset. The default is None.

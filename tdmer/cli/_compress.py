@@ -122,17 +122,23 @@ def compress(
     """Compress images into a .tdmer file, or compare the codecs on them.
 
     Images are stored as square RGB centre crops, in the order of their classes and file names.
-    Names sort by code point, so 10.png comes before 9.png. Above size 64, the short side is first
-    resized to 256/224 of the size, so even an image of the right size loses its borders.
+    Names sort by code point, so 10.png comes before 9.png. CIFAR, Parquet files and Tiny-ImageNet's
+    validation images keep their own order. Above size 64, the short side is first resized to
+    256/224 of the size, so even an image of the right size loses its borders.
+
+    Give --dataset for ImageNet, or if a folder fits two layouts. The codecs float-cp, patches and
+    cim-learnt cannot be used here.
 
     Data without splits is stored whole. If the data lacks the test split that --split names, the
     one that a run would test on is stored. --dataset images takes every image at any depth, without
     labels. --ratio is measured on up to 1,000 images. The mean PSNR scores an exactly restored
     image as if one value were off by one.
 
-    --compare gives each codec about 25 seconds, unless you give --images. Its speed is the best of
-    three calls that decode the whole sample, so on a GPU a small sample understates it. A small
-    sample can rank the codecs, but predicts the size of a whole data set poorly.
+    --compare measures up to eight settings of each codec, and interpolates between them. A codec
+    that would need over 25 seconds is measured at fewer settings, unless you give --images. The
+    speed is the best of three calls that decode the whole sample, so on a GPU a small sample
+    understates it. A small sample can rank the codecs, but predicts the size of a whole data set
+    poorly.
     """
     dials = {"quality": quality, "rank": rank, "side": side}
     for kind, name, known in (

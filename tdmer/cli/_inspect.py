@@ -61,8 +61,9 @@ def inspect(
     """Describe a run or a file that tdmer wrote, and draw some of its images.
 
     The sheet samples the classes evenly. Raw exemplars have blue frames, and coded ones orange. A
-    caption ends with the image's position. Feature maps get no sheet. An image with two channels
-    shows its first in grey, and one with more than three shows the first three as RGB.
+    caption ends with the image's position. Feature maps get no sheet. An existing sheet is kept
+    unless you give --overwrite. An image with two channels shows its first in grey, and one with
+    more than three shows the first three as RGB.
     """
     file, console = user_path(file), make_console()
     if file.name == RESULTS_FILE and file.is_file():

@@ -58,6 +58,17 @@ def learn(
     """Learn a folder of photos with a pretrained network, or change what a run has learnt.
 
     The run keeps compressed copies of the photos, so the originals are never needed again.
+
+    The first run fixes --quality and --image-size. Without --quality, the stored photos get a
+    quality of 50, which falls as far as 12.5 if they run out of room. Without --image-size, the
+    network sees all of a photo but the outer sixteenth on each side.
+
+    A flag that can have no effect is refused. So is an ambiguous file name, and the error lists the
+    choices. New photos of a forgotten class stay out too, unless you give --restore. After a change
+    that drops, moves or merges photos, or a change of backbone, the run has a single task, so its
+    report shows no history.
+
+    Without a connection, a command that must download a backbone stops and says so.
     """
     _api.learn(
         data,

@@ -74,7 +74,8 @@ def predict(
     An unreadable image is reported, and the others are still scored.
 
     In the --csv table, a rejected image has no class, and text that would start a formula gets an
-    apostrophe. With few test images, the threshold of --reject is imprecise.
+    apostrophe. With few test images, the threshold of --reject is imprecise. A run from tdmer learn
+    has only the classifier softmax.
     """
     if table is not None and (as_json or top):
         raise SettingsError("--csv has fixed columns; drop --json and --top")
@@ -214,7 +215,10 @@ def export(
         bool, typer.Option("--overwrite", help="Replace the file if it exists.")
     ] = False,
 ) -> None:
-    """Write a finished run's classifier to a file that runs without tdmer."""
+    """Write a finished run's classifier to a file that runs without tdmer.
+
+    The file rejects no image; to reject some, compare the familiarity with a threshold.
+    """
     if file.expanduser().exists() and not overwrite:
         raise SettingsError(f"{file} already exists; pass --overwrite, or choose another name")
     load_plugins(plugin)

@@ -68,15 +68,22 @@ def report(
     Runs are averaged if they differ only in the seed or, with --average-orders, the class order.
     Hidden sub-folders are not searched. Two paths count as the same data if their files have the
     same names and sizes or, where a path is missing, if their last parts are equal. Runs made with
-    --from are averaged if the runs that they continue match.
+    --from are averaged if the runs that they continue match. Data with the same name but other
+    images is marked #2.
+
+    Unfinished and unreadable runs are left out, and named in the notes. It is an error if no run
+    remains. If a run's data is missing, or its codec needs a network, photos.html shows stored
+    exemplars without their originals. No file holds an absolute path. In the CSV file, text that
+    would start a formula gets an apostrophe.
 
     --baseline applies only to rows with the same data and tasks. A published figure needs the
     preset's class order and no skipped image, but allows any precision, number of processes,
     --sync-bn and --stream.
 
-    With --average-orders, curves are averaged by task number, although a task holds different
-    classes in each order. The confusion matrix matches classes by name, and shows only the first
-    order if the orders learnt different classes.
+    With --average-orders, every run counts once, so an order with more seeds weighs more. Curves
+    are averaged by task number, although a task holds different classes in each order. The
+    confusion matrix matches classes by name, and shows only the first order if the orders learnt
+    different classes.
     """
     from tdmer._report import (  # is slow
         PAGE,
@@ -149,9 +156,10 @@ def demo(
 ) -> None:
     """Compare raw and CP exemplars in the same bytes. Needs no download.
 
-    Both runs have the same initial weights and number of updates. They are short, so another
-    processor or number of threads gives other figures. A new demo replaces an earlier one, but
-    never a run on another data set.
+    Both runs have the same initial weights and number of updates. The demo is not a benchmark. Its
+    budget was chosen from four candidates on these same photos, and its runs are so short that
+    another processor or number of threads gives other figures. A new demo replaces an earlier one,
+    but never a run on another data set.
     """
     from tdmer._report import PICTURE_FILE, plan_demo, save_picture  # loads matplotlib
 

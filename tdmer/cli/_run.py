@@ -88,11 +88,28 @@ def run(
 
     Flags override the file, which overrides the preset. The same command resumes a broken run.
 
+    A folder is refused and left unchanged if another process is using it, or if its results or
+    checkpoint are damaged. Incomplete results are written again from the checkpoint. --overwrite
+    needs room for both the old and the new checkpoint. If the system kills the main process for
+    lack of memory, no error is printed.
+
+    The last task may have fewer classes than --increment. finetune and lwf need at least two new
+    classes in each task. Numbers in --class-order count from 0, but are read as names if every
+    entry names a class. CIFAR and photos come at only one --image-size. --epoch-scale rounds the
+    epochs, and leaves a stage at least one, except for brisk's stage on small images.
+
     The budget must hold one exemplar of each class after the last task. A learner without a memory
     ignores the budget, and uses the codec only for --decoded-share. --codec raw ignores --rank,
-    --quality and the like. --seed does not change the class order. --freeze needs --pretrained or
-    --from. --ratio is measured on up to 1,000 images. A ratio well beyond the codec's range is
-    refused, and a warning says if no setting comes near it.
+    --quality and the like. --seed does not change the class order. The built-in ResNets cannot be
+    --pretrained. --freeze needs --pretrained or --from. --ratio is measured on up to 1,000 images.
+    A ratio well beyond the codec's range is refused, and a warning says if no setting comes near
+    it.
+
+    With --from, --class-order, --classes and --base apply only to the new classes. If there are
+    none, the network does not grow, and trains as in its last task.
+
+    --archive compresses with sparse-tucker, at the run's fixed quality or else at 50. A later run
+    refuses a stored image that comes with another label.
 
     A dry run marks estimates with ~. They rest on the codes of about 32 images, and assume that
     every image passes --max-error and that several processes divide the work perfectly.

@@ -130,14 +130,20 @@ def sweep(
     A run is new until its first checkpoint, and broken if it was interrupted after one. So a job
     that Slurm kills shows as new or broken, and not as failed. The sweep stops if the data has
     changed since a run finished. If a run began under an earlier release's defaults, its other
-    seeds take them too. Parallel runs divide the threads and loader workers between them.
+    seeds take them too. Parallel runs divide the threads and loader workers between them. A run may
+    wait while another trains the first task that they share, and then has no TensorBoard losses for
+    that task. Ctrl-C or kill stops all local runs.
 
-    In the ranking, a learner without a memory competes under every budget, and joint is ranked
-    apart. Runs made with --from get no command for the test images, because they inherit their
-    validation share.
+    The path of the data is one of a run's settings, so always write it the same way.
+
+    Each validation share has its own ranking, which leaves out a candidate that lacks the
+    --classifier. The printed command uses only the first seed and class order. A learner without a
+    memory competes under every budget, and joint is ranked apart. Runs made with --from get no
+    command for the test images, because they inherit their validation share.
 
     A Slurm job asks for no GPU with --device cpu, or if its run began on a CPU. Slurm usually gives
-    a job one core, so set cpus_per_task if images are read from files.
+    a job one core, so set cpus_per_task if images are read from files. Up to 256 jobs of an array
+    run at a time, unless you set array_parallelism.
     """
     require_known("executor", executor, _EXECUTORS)
     typed = {name: x for name, x in {**flags, "preset": preset}.items() if x is not None}

@@ -23,7 +23,8 @@ class CIMCam(CIM):
     `ReplayMemory.add` have no such boxes, so they use the central box.
 
     The box encloses the peak of the class activation map of the image's true class, and all values
-    above 0.6 once the map is scaled from 0 to 1.
+    above 0.6 once the map is scaled from 0 to 1. The CIM paper also learns the activation functions
+    that give the map, as the codec `cim-learnt` does.
 
     Args:
         side: The longer side of the downsampled background, as a number of pixels. The default,

@@ -38,7 +38,9 @@ class CustomCodec(Codec):
 
     Write a subclass with `encode` and `decode`, and decorate it with
     `@tdmer.register_codec("NAME")`. Annotated class attributes become the codec's parameters, and
-    are saved in files. If all codes have the same size, override `code_bytes` too.
+    are saved in files. Check their values in `__post_init__`, and raise ValueError. If all codes
+    have the same size, override `code_bytes` too. If decoding is exact, set `lossless = True`; runs
+    then add no decoded copies of new images.
 
     Attributes:
         dial: A `Dial` that names the parameter to adjust when a compression ratio is requested.

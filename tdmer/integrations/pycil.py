@@ -91,7 +91,7 @@ class CompressedMemoryMixin:
         Args:
             data_manager: PyCIL's `DataManager`, whose images are uint8 arrays (N, H, W, 3).
             per_class: Each class's budget, as a number of uncompressed images. Pass the learner's
-                `samples_per_class`.
+                `samples_per_class`. Without `fixed_memory`, any other value raises ValueError.
         """
         self.__store(data_manager, per_class, self.__memory_before_task())
         self.__before_draft = None

@@ -142,8 +142,9 @@ class Stage:
     The "mixed" pool is the task's images with the old classes' exemplars. If a stage sets
     `held_out`, that many images of each class are moved from it to the "held-out" pool, for all of
     the task's stages. The largest `held_out` among them applies, but at most half of a class is
-    moved. The stages on that pool run next, unless it is empty. The "memory" pool is the exemplars
-    alone, the new classes' included, so its stages run last.
+    moved. The stages on that pool run next, and then `calibrate`. Both are skipped if no image is
+    held out. The "memory" pool is the exemplars alone, the new classes' included, so its stages run
+    last.
 
     With `paired`, a batch also has `decoded`: its new images, passed through the codec and
     augmented alike. `decoded_rows` has their rows in the batch. `after_epoch` runs like the
@@ -193,9 +194,10 @@ class Learner(nn.Module, ABC):
     the memory pool. Images that only add to old classes pass through the last task's stages again,
     without `grow` and `prepare`.
 
-    All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks
-    0 to t on a fresh learner therefore gives one that can load any state dict of task t. A
-    keyword-only argument of the constructor is an option, which `--option NAME=VALUE` sets.
+    All state lives in the state dict, and only `grow` changes its shape. Calling `grow` for tasks 0
+    to t on a fresh learner therefore gives one that can load any state dict of task t. A
+    keyword-only argument of the constructor is an option, which `--option NAME=VALUE` sets. Its
+    value must fit into JSON, and match a `bool`, `int`, `float` or `str` annotation.
 
     The default first task is 200 epochs of SGD on cross-entropy. Stages use SGD with momentum 0.9
     from a learning rate of 0.1, unless their schedule says otherwise. `after_epoch` and
@@ -292,6 +294,9 @@ class Learner(nn.Module, ABC):
         The learner has grown for all tasks, and `task` has all their classes as new ones. Of the
         other hooks, only `exemplar_extras` is called. A batch also has `class_shares`: the share of
         it that each class is expected to fill, which is 0 until the class's first image arrives.
+        The shares are estimated from the memory's counts and the last 256 labels. Exemplars repeat
+        in a batch only while the memory is too small to fill it. While it is empty, the new images
+        repeat instead.
 
         A learner with hooks for the start or end of a task runs online only if it overrides this.
         """
@@ -315,8 +320,9 @@ class Learner(nn.Module, ABC):
     def exemplar_extras(self, outputs: Outputs) -> dict[str, Tensor]:
         """Tensors to store with the images that gave `outputs`, with one row for each image.
 
-        Their shapes must be the same in every task, and their bytes count against the budget. Each
-        comes back as a field of the batch, under its name, with zeros for the new images.
+        Their shapes and dtypes must be the same in every task, and their bytes count against the
+        budget. Each comes back as a field of the batch, under its name, with zeros for the new
+        images.
 
         It runs in eval mode after `finish`, on unaugmented images. Planning also calls it on blank
         images, to learn the shapes. To store logits, pad them to `setup.classes`. Extras are stored

@@ -36,6 +36,7 @@ class ACIL(Learner):
     and solving briefly needs as much again.
 
     For a given backbone, the regression does not depend on how the classes are split into tasks.
+    With `--freeze`, the backbone is not trained even on the first task.
     """
 
     uses_memory = False
@@ -130,10 +131,7 @@ class DSAL(ACIL):
 
 
 class OnFrozenFeatures(Learner):
-    """A backbone that is not pretrained is first trained on the first task, as ACIL's is.
-
-    In results.json, `parameters` counts only the backbone, and `statistics_bytes` gives the head.
-    """
+    """A backbone that is not pretrained is first trained on the first task, as ACIL's is."""
 
     uses_memory = False
     scales_outputs = True
@@ -179,7 +177,11 @@ class OnFrozenFeatures(Learner):
 
 
 class SimpleCIL(OnFrozenFeatures):
-    """The nearest class mean, by cosine (Zhou et al., 2023)."""
+    """The nearest class mean, by cosine (Zhou et al., 2023).
+
+    In results.json, `parameters` counts only the backbone, and `statistics_bytes` gives the head.
+    The same holds for `RanPAC` and `Probe`.
+    """
 
     def build_head(self, feature_size: int) -> ClassMeans:
         return ClassMeans(feature_size)
@@ -214,6 +216,9 @@ class Probe(OnFrozenFeatures):
 
     The features come from the original image, so compression does not affect the head. The stored
     images let `tdmer learn` switch to another backbone.
+
+    The kernel's centres are exemplars, taken evenly from the classes. There are at most 512 times
+    as many as there are classes, and at most 4,096.
     """
 
     uses_memory = True

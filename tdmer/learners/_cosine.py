@@ -174,7 +174,9 @@ class PODNet(WithProxies):
     mean.
 
     As in the authors' code, the margin cancels out of the classification loss. Gradient entries are
-    clipped to ±5. The ImageNet-100 presets use batches of 64, as the authors do.
+    clipped to ±5. On CIFAR, the pooled maps' loss has the authors' weight of 3, or 5 with
+    `podnet_nme`, whereas PyCIL uses 5. The ImageNet-100 presets use batches of 64, as the authors
+    do.
     """
 
     fixed_options = ("podnet_nme",)

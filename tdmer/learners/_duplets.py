@@ -31,7 +31,8 @@ class Duplets(Learner):
     """Trains on each new image beside its decoded copy, and then refits the head on the memory.
 
     A pair counts as one image of the batch, and its loss is the mean of the host's two losses. With
-    random resized crops, the crop is encoded instead of the whole image.
+    random resized crops, the crop is encoded instead of the whole image. `--adaptive-share` and
+    `--decoded-share` must be 0.
 
     With FOSTER, the refitted head is the scored network's, and not the student's.
     """

@@ -89,9 +89,6 @@ class ERACE(WithAllOutputs):
 
     The loss is that masked cross-entropy of the new images, plus the cross-entropy of the replayed
     images, each as a mean over its own images.
-
-    The authors' code and Mammoth also leave the highest label seen unmasked, through an off-by-one
-    error. Here it is masked like any other.
     """
 
     def loss(self, task: Task, outputs: Outputs, batch: Batch) -> Tensor:

@@ -39,7 +39,8 @@ class FOSTER(Learner):
     0.96, on the cross-entropy of logits / w, an auxiliary cross-entropy and `distillation`. The
     student takes 130 epochs with β = 0.97, on weighted `distillation` alone.
 
-    As in PyCIL, scoring does not divide the logits by w.
+    As in PyCIL, scoring does not divide the logits by w. The student's accuracy, which PyCIL only
+    logs, is reported as `student`.
     """
 
     uses_memory = True

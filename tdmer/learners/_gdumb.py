@@ -47,6 +47,7 @@ class GDumb(Learner):
     Each task takes 256 epochs of SGD with warm restarts, and half of the batches get CutMix.
 
     It has no trained network when it chooses exemplars, so it refuses `cim-cam` and `cim-learnt`.
+    It also refuses `--freeze` without `--pretrained`.
     """
 
     uses_memory = True

@@ -37,6 +37,9 @@ class Latent(Learner):
     The head's output is multiplied by 20 and its weights start 20 times smaller, so that it learns
     faster than the stages. The number of epochs has not been tuned. The treatment of BatchNorm was
     chosen on 296 validation photos, with one seed.
+
+    A resumed run computes the maps of its images again. With several processes, each one computes
+    the maps of all the task's training images.
     """
 
     uses_memory = True

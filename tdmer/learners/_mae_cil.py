@@ -43,7 +43,8 @@ class MAECIL(DyToxPlusPlus):
 
     Any decoded copies of new images come from that copy too, which is untrained in the first task.
     With a codec other than `patches`, the losses stay, and that codec's images are replayed.
-    `patches` is the codec unless you name another, even under a preset.
+    `patches` is the codec unless you name another, even under a preset. Without the network, as in
+    reports, its missing patches decode as grey.
     """
 
     classifier = "softmax"

@@ -18,8 +18,8 @@ USUAL_CHANGE = 1.0  # of a pixel, in grey levels, if no rate is given
 class Mnemonics(Learner):
     """Tunes the pixels of the new raw exemplars, so that their mean features classify well.
 
-    Coded exemplars are never tuned, because a codec would erase such small changes. The measurement
-    `mean_pixel_change` is in grey levels.
+    Coded exemplars are never tuned, because a codec would erase such small changes, so a
+    `--raw-fraction` of 0 is refused. The measurement `mean_pixel_change` is in grey levels.
     """
 
     usual_settings = (("raw_fraction", 0.2),)

@@ -12,7 +12,8 @@ from tdmer.learners._base import Learner, Setup, Task, TaskImages
 class RMM(Learner):
     """Trades new images for exemplars, and gives more bytes to the classes that are harder.
 
-    Each option has one rate for every task, or a list of rates by task whose last one repeats.
+    Each option has one rate for every task, or a list of rates by task whose last one repeats. A
+    rate is at least 0 and below 1.
 
     New images are charged at their raw size, with any codec. If the smallest share cannot hold an
     exemplar, all classes get equal shares. For FOSTER, PyCIL exchanges [0.3, 0.3, 0.3, 0.4].

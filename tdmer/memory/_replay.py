@@ -91,7 +91,8 @@ class ReplayMemory:
     original, except in a `DataLoader` worker.
 
     With the codec `FloatCP`, the memory holds float feature maps instead of uint8 images. It keeps
-    its raw share as float16, and its batches are float32 by default and take no augmentation.
+    its raw share as float16, and its batches are float32 by default, are not rescaled, and refuse
+    `augment` and `draws`.
 
     Pass exactly one of `budget_bytes` and `bytes_per_class`.
 
@@ -241,7 +242,8 @@ class ReplayMemory:
         exemplars are drawn at random from the other images, or herded if `herd_coded` is set. If a
         label is already stored, its old and new images are kept with equal probability. A call with
         no features and no new labels takes constant time per image, on average. Any other call
-        takes time linear in the memory's size. An image that is added twice counts as two.
+        takes time linear in the memory's size. Herding N images with D features needs about 12·N·D
+        bytes of work space. An image that is added twice counts as two.
 
         All exemplars are raw if codes have a fixed size that is no smaller than the image. With a
         `min_quality`, `max_error` is tested on the coarsest code. A warning says if `max_error`

@@ -50,7 +50,8 @@ def parafac(
 
     A mode is one axis of a tensor. Modes are numbered from 0, and the batch's axis is not counted.
     Values may be of any scale. On one backend, a tensor's fit depends on neither the rest of the
-    batch, nor the strides, nor the thread count. No gradient flows through it.
+    batch, nor the strides, nor the thread count. No gradient flows through it. On a GPU, the call
+    waits for the fits to finish.
 
     Args:
         tensors: A tensor, NumPy array or masked array of shape (N, I, J, K, ...), which holds N

@@ -157,7 +157,7 @@ class Schema:
     class_depth: int | None = setting(
         None,
         "Data",
-        "Level of nested folders that names the classes (default: 1)",
+        "Level of nested folders that names the classes, or a shorter path's last (default: 1)",
         _NEW_DATA,
         within=(1, 100),
     )
@@ -231,7 +231,7 @@ class Schema:
     skip_damaged: bool = setting(
         False,
         "Data",
-        "Leave out damaged images instead of stopping",
+        "Leave out damaged or missing images, and copies with two labels, instead of stopping",
         Role.UNLABELLED | Role.NOT_INHERITED,
     )
     stream: bool = setting(
@@ -371,14 +371,15 @@ class Schema:
     backbone: str | None = setting(
         None,
         "Training",
-        "resnet32 or another depth 6n + 2, resnet18, or timm/NAME (default: by image size)",
+        "resnet32 or another depth 6n + 2, resnet18, or timm/NAME (default: resnet32 up to 32 "
+        "pixels, else resnet18)",
         Role.FIXED,
         label="{}",
     )
     stem: str | None = setting(
         None,
         "Training",
-        "First layers of resnet18 (default: by image size)",
+        "First layers of resnet18 (default: 3x3 up to 32 pixels, 3x3-pool up to 64, else 7x7)",
         Role.FIXED,
         among=get_args(Stem),
     )
@@ -437,14 +438,14 @@ class Schema:
     weight_decay: float | None = setting(
         None,
         "Training",
-        "Weight decay (default: the learner's own)",
+        "Weight decay, but not of parameters that are exempt from it (default: the learner's own)",
         Role.SCHEDULE,
         within=(0, 1e6),
     )
     optimizer: str | None = setting(
         None,
         "Training",
-        "Optimiser to use instead of the learner's own",
+        "Optimiser to use instead of the learner's own, unless it is of the same kind",
         Role.SCHEDULE,
         among=OPTIMIZERS,
         label="{}",
