@@ -1,5 +1,6 @@
 """The `backend` fixture, which runs a test on every implementation that this machine has."""
 
+import gc
 import os
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -77,6 +78,10 @@ def pytest_pycollect_makemodule(module_path, parent):
     if parent.config.getoption("--skip-missing"):
         return _ModuleOrSkip.from_parent(parent, path=module_path)
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk through every imported library
 
 
 def pytest_runtest_setup(item):

@@ -33,6 +33,7 @@ from tests.experiment.tiny import (
     run_in,
     write_patches,
 )
+from tests.marks import mostly_exhaustive
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -132,7 +133,13 @@ def test_forgetting_compares_only_scores_on_the_same_test_images(tmp_path, files
     assert results["forgetting"] is None
 
 
-@pytest.mark.parametrize("learner", [x for x in LEARNERS if x not in ("joint", "finetune", "lwf")])
+@pytest.mark.parametrize(
+    "learner",
+    mostly_exhaustive(
+        [x for x in LEARNERS if x not in ("joint", "finetune", "lwf")],
+        but=("brisk", "icarl", "bic", "der", "foster", "lucir", "der++", "probe"),
+    ),
+)
 def test_every_learner_takes_new_and_repeated_names(tmp_path, files, learner):
     first_run(tmp_path / "0", learner=learner)
     for number, names in enumerate(["a", "bc", "c"]):

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 
-from tdmer.data import shuffled_classes
 from tdmer.experiment import Settings, fill_codec_defaults
 from tdmer.learners import LEARNERS
 
@@ -31,7 +30,7 @@ def write_run(folder, avg=50.0, edit=None, **changes):
     classes = list(range(settings.increment, settings.classes + 1, settings.increment))
     order = settings.class_order
     if isinstance(order, int):  # the usual seed leaves the classes in place, and others turn them
-        order = shuffled_classes(settings.classes, order)
+        order = np.roll(range(settings.classes), order - Settings.class_order).tolist()
     budget = 3072 * 400 * LEARNERS[settings.learner].uses_memory
 
     def metrics(avg):

@@ -1,6 +1,7 @@
 """A sweep finds its runs by their stored settings, whatever their folders are called."""
 
 import shutil
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from tdmer._sweep import list_runs, read_sweep_file
 from tdmer._sweep._folders import record_request
 from tdmer.data import shuffled_classes
 from tdmer.experiment import SettingsError
-from tests.report.made_up import DEFAULTS, write_run
+from tests.report import made_up
 
 REQUEST_1 = Path(__file__).parents[1] / "fixtures" / "sweep-request-1.json"  # never regenerate it
-SHARED = DEFAULTS | {"image_size": None, "precision": None, "classes": None}
+SHARED = made_up.DEFAULTS | {"image_size": None, "precision": None, "classes": None}
 
 
 @pytest.fixture
@@ -31,6 +32,13 @@ def runs_of(tmp_path):
 
 def found(runs):
     return [run.folder.name if run.folder.exists() else None for run in runs]
+
+
+def really_shuffled(results):
+    results["class_order"] = shuffled_classes(4, results["config"]["class_order"])
+
+
+write_run = partial(made_up.write_run, edit=really_shuffled)
 
 
 def of_more_classes(results):
