@@ -12,9 +12,10 @@ SWEEPS = Path(__file__).parents[2] / "sweeps"
 SHIPPED = {
     "quick": 9,
     "cifar100-fast-parts": 9,
-    "online": 16,
-    "online-plain": 3,
-    "online-tuning": 16,
+    "cifar100-long-search": 4,
+    "online": 8,
+    "online-resnet18": 3,
+    "online-tuning": 8,
     "icarl-short": 2,
     "acil": 3,
     "acil-table": 72,
