@@ -15,7 +15,9 @@ install() {
   local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
   "$python" -c "$packages" >"$(env/bin/python -c "$packages")/dependencies.pth"
   env/bin/python -m pip install --quiet --ignore-installed --no-deps "$1"
-  env/bin/python -c 'import sys, tdmer; assert tdmer.__file__.startswith(sys.prefix)'
+  env/bin/python -c 'import sys, torch, tdmer
+assert tdmer.__file__.startswith(sys.prefix)
+tdmer.compress(torch.zeros(1, 3, 8, 8, dtype=torch.uint8), tdmer.SparseTucker())' # needs its tables
 }
 
 run_demo() {

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from tdmer.codecs import write_atomically
-from tdmer.data import shuffled_classes
 from tdmer.experiment import (
     CHECKPOINT_FILE,
     DEFAULT_IMAGES,
@@ -41,7 +40,6 @@ _RUN_LOCK = ".lock"
 _FAILURE_FILE = ".failure"
 _REQUEST_FILE = ".request.json"
 _REQUEST_FORMAT = 1
-_FEW_CLASSES = 10
 _TRAITS = ("learner", "dataset", "increment", "memory", "rank", "raw_fraction", "lr", "epochs")
 
 
@@ -104,14 +102,11 @@ def _read_stored(folder: Path) -> _Stored | None:
     from_results = None
     with suppress(OSError, UnusableResults):
         results = read_results_file(folder / RESULTS_FILE)
-        order, seed = results["class_order"], results["config"]["class_order"]
-        if not isinstance(seed, int):
-            return _Stored(folder, results["config"], False)
-        # Results name only the classes that were learnt. Had the data set more, the seed would have
-        # shuffled these into another order, unless they are so few that it is the same by chance.
-        has_more = order != shuffled_classes(len(order), seed)
-        from_results = _Stored(folder, results["config"], False, len(order) + has_more)
-        if has_more or len(order) > _FEW_CLASSES:
+        config, order = results["config"], results["class_order"]
+        # Results name only the classes that were learnt. A gap in their numbers shows that the data
+        # set had more. Without a gap, only a checkpoint can tell.
+        from_results = _Stored(folder, config, False, max(order) + 1)
+        if max(order) >= len(order) or not isinstance(config["class_order"], int):
             return from_results
     with suppress(OSError, SettingsError):
         if checkpoint := RunFolder(folder).read_checkpoint():

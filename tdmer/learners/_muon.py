@@ -103,7 +103,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Brings each matrix's singular values close to each other, and its length to 1.
 
     An iteration is X ← (a + bG + cG²)·X, where G = X·Xᵀ. It runs on the small G, and the wide X is
-    multiplied only once, by the product of those factors.
+    multiplied only once, by the product of those factors. That squares the condition number, so
+    with TF32 products the direction may be a few percent off.
     """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT

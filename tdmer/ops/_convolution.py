@@ -14,15 +14,18 @@ from tdmer.ops._backends import CPU_LEVELS, _native_module, backend_name
 from tdmer.ops._library import _register
 
 CHANNELS = (16, 32, 64, 128)  # of the native kernels; with more, their weights outgrow the cache
-_MOST_WIDE_VALUES = 1 << 23  # of a wider layer's maps, whose points are all in memory at once
+_TILE, _PATCH = 4, 6
+
+# A wider layer's 36 products are large enough for torch's own matrix product, within these limits.
+_MOST_WIDE_CHANNELS, _MOST_WIDE_VALUES = 512, 1 << 23  # since all its points are in memory at once
+_LEAST_FILL = 0.7  # the share of its tiles' pixels that lie within the maps
 
 
 def suits_winograd(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        _are_maps(maps)
-        and _is_float32(weight, (maps.shape[1], maps.shape[1], 3, 3))
-        and (bias is None or _is_float32(bias, (maps.shape[1],)))
-    )
+    """Wide maps must be channels-last, or the result's layout would depend on the batch size."""
+    if not _can_convolve(maps, weight, bias):
+        return False
+    return maps.shape[1] in CHANNELS or maps.is_contiguous(memory_format=torch.channels_last)
 
 
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,6 +67,14 @@ def _is_float32(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and tensor.shape == shape
 
 
+def _can_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        _are_maps(maps)
+        and _is_float32(weight, (maps.shape[1], maps.shape[1], 3, 3))
+        and (bias is None or _is_float32(bias, (maps.shape[1],)))
+    )
+
+
 def _are_maps(maps: Tensor) -> bool:
     if not (maps.dim() == 4 and maps.numel() > 0 and _is_float32(maps, maps.shape)):
         return False
@@ -71,14 +82,24 @@ def _are_maps(maps: Tensor) -> bool:
 
 
 def _are_wide(maps: Tensor) -> bool:
-    """Whether the maps fill their tiles, and have enough pixels to repay transforming weights."""
+    """Whether the layer is wide, and the maps have enough pixels to repay its transforms."""
     count, channels, height, width = maps.shape
-    is_repaid = min(height, width) >= _TILE and count * height * width >= channels
-    return channels > max(CHANNELS) and is_repaid and maps.numel() <= _MOST_WIDE_VALUES
+    fill = height * width / ((height + -height % _TILE) * (width + -width % _TILE))
+    is_repaid = fill >= _LEAST_FILL and count * height * width >= channels
+    is_within = max(CHANNELS) < channels <= _MOST_WIDE_CHANNELS
+    return is_repaid and is_within and maps.numel() <= _MOST_WIDE_VALUES
+
+
+def _needs_twin(maps: Tensor) -> bool:
+    """The transforms would magnify the error of a matrix product of reduced precision."""
+    matmul = getattr(torch.backends.mkldnn, "matmul", None)  # which older torch lacks
+    precision = matmul.fp32_precision if matmul else torch.get_float32_matmul_precision()
+    is_exact = precision in ("none", "ieee", "highest")
+    return backend_name("cpu") not in CPU_LEVELS or (_are_wide(maps) and not is_exact)
 
 
 def _allocate_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not suits_winograd(maps, weight, bias):
+    if not _can_convolve(maps, weight, bias):
         raise ValueError("Expected float32 maps and 3×3 weights on the CPU that suit Winograd.")
     return torch.empty_like(maps, memory_format=torch.channels_last)
 
@@ -86,7 +107,7 @@ def _allocate_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 @torch.autocast("cpu", enabled=False)
 def _run_convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = _allocate_convolve(maps, weight, bias)
-    if backend_name("cpu") not in CPU_LEVELS:
+    if _needs_twin(maps):
         return out.copy_(_twin_convolve(maps, weight, bias))
     if _are_wide(maps):
         out.copy_(_wide_convolve(maps, weight))
@@ -106,7 +127,7 @@ def _allocate_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
 @torch.autocast("cpu", enabled=False)
 def _run_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
     out = _allocate_correlate(maps, gradient)
-    if backend_name("cpu") not in CPU_LEVELS:
+    if _needs_twin(maps):
         return out.copy_(_twin_correlate(maps, gradient))
     if _are_wide(maps):
         return out.copy_(_wide_correlate(maps, gradient))
@@ -152,9 +173,7 @@ def _kernels(level: str) -> Any:
 WINOGRAD_OPS = torch.ops.tdmer._convolve, torch.ops.tdmer._correlate
 
 
-# A wide layer's 36 products are large enough for torch's own matrix product.
-
-_TILE, _PATCH = 4, 6
+# Wide layers.
 
 
 def _wide_convolve(maps: Tensor, weight: Tensor) -> Tensor:

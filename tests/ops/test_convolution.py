@@ -31,7 +31,7 @@ def test_it_is_torchs_convolution(threads, level, channels, count, height, width
         check_against_torch(count, channels, height, width)
 
 
-@pytest.mark.parametrize("shape", [(16, 256, 4, 4), (11, 512, 7, 7), (3, 130, 9, 14)])
+@pytest.mark.parametrize("shape", [(16, 256, 4, 4), (11, 512, 7, 7), (3, 130, 11, 14)])
 def test_a_wide_layer_is_torchs_convolution(shape, monkeypatch):
     monkeypatch.delattr(_convolution, "_twin_convolve")
     monkeypatch.delattr(_convolution, "_twin_correlate")
@@ -39,10 +39,28 @@ def test_a_wide_layer_is_torchs_convolution(shape, monkeypatch):
         check_against_torch(*shape)
 
 
-@pytest.mark.parametrize("shape", [(15, 256, 4, 4), (99, 256, 3, 9), (11, 256, 56, 56)])
-def test_a_wide_layer_is_left_to_torch_where_that_is_faster_or_far_smaller(shape):
-    maps = torch.zeros(()).expand(shape)
-    assert not _convolution.suits_winograd(maps, torch.zeros(256, 256, 3, 3), None)
+@pytest.mark.parametrize(
+    ("shape", "layout", "is_taken"),
+    [
+        ((16, 256, 4, 4), torch.channels_last, True),
+        ((16, 256, 4, 4), torch.contiguous_format, False),
+        ((15, 256, 4, 4), torch.channels_last, False),
+        ((64, 256, 5, 5), torch.channels_last, False),
+        ((11, 256, 56, 56), torch.channels_last, False),
+    ],
+)
+def test_a_wide_layer_is_taken_only_where_that_pays(shape, layout, is_taken):
+    maps = torch.empty(shape, memory_format=layout)
+    assert _convolution.suits_winograd(maps, torch.empty(256, 256, 3, 3), None) == is_taken
+
+
+def test_a_wide_layer_avoids_matrix_products_of_reduced_precision(monkeypatch):
+    monkeypatch.delattr(_convolution, "_points")
+    torch.set_float32_matmul_precision("medium")
+    try:
+        check_against_torch(16, 256, 4, 4)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def check_against_torch(*shape):

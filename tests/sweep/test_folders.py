@@ -1,20 +1,18 @@
 """A sweep finds its runs by their stored settings, whatever their folders are called."""
 
 import shutil
-from functools import partial
-from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tdmer._sweep import list_runs, read_sweep_file
 from tdmer._sweep._folders import record_request
-from tdmer.data import shuffled_classes
-from tdmer.experiment import SettingsError
-from tests.report import made_up
+from tdmer.experiment import RunFolder, SettingsError, read_results_file
+from tests.report.made_up import DEFAULTS, write_run
 
 REQUEST_1 = Path(__file__).parents[1] / "fixtures" / "sweep-request-1.json"  # never regenerate it
-SHARED = made_up.DEFAULTS | {"image_size": None, "precision": None, "classes": None}
+SHARED = DEFAULTS | {"image_size": None, "precision": None, "classes": None}
 
 
 @pytest.fixture
@@ -32,13 +30,6 @@ def runs_of(tmp_path):
 
 def found(runs):
     return [run.folder.name if run.folder.exists() else None for run in runs]
-
-
-def really_shuffled(results):
-    results["class_order"] = shuffled_classes(4, results["config"]["class_order"])
-
-
-write_run = partial(made_up.write_run, edit=really_shuffled)
 
 
 def of_more_classes(results):
@@ -64,14 +55,15 @@ def test_results_alone_tell_which_request_they_answer(tmp_path, runs_of, stored,
 
 
 @pytest.mark.parametrize(("available", "folder"), [(4, "old"), (5, None)])
-def test_a_run_that_lacks_only_the_highest_class_is_no_run_of_all(
-    tmp_path, runs_of, available, folder
+def test_a_checkpoint_tells_whether_a_run_left_out_the_highest_class(
+    tmp_path, runs_of, monkeypatch, available, folder
 ):
-    seed = next(x for x in count() if shuffled_classes(5, x)[-1] == 4)
-    order = shuffled_classes(available, seed)[:4]
-    write_run(tmp_path / "old", class_order=seed, edit=lambda x: x.update(class_order=order))
-    assert sorted(order) == [0, 1, 2, 3]
-    assert found(runs_of(f"class_order = {seed}")) == [folder]
+    results = read_results_file(write_run(tmp_path / "old") / "results.json")
+    assert sorted(results["class_order"]) == [0, 1, 2, 3]
+    inventory = SimpleNamespace(class_names=list("abcde")[:available])
+    checkpoint = SimpleNamespace(config=results["config"], inventory=inventory)
+    monkeypatch.setattr(RunFolder, "read_checkpoint", lambda _: checkpoint)
+    assert found(runs_of("")) == [folder]
 
 
 @pytest.mark.parametrize("given", ["image_size = 32", 'precision = "fp32"'])
