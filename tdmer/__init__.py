@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from tdmer import _moved
 from tdmer.codecs import (
     AVIF,
     CIM,
@@ -39,6 +40,8 @@ from tdmer.ops import (
 )
 
 __version__ = "0.1.0"
+
+_moved.find_former_modules()
 
 # The trainer takes seconds to import, so its names are loaded when they are first used.
 _HOMES = {

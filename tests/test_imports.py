@@ -125,5 +125,5 @@ def test_the_commands_start_without_slow_libraries():
 def test_importing_tdmer_loads_only_the_core():
     script = "import sys, tdmer; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert {name.split(".")[1] for name in loaded if name.startswith("tdmer.")} == CORE
+    assert {name.split(".")[1] for name in loaded if name.startswith("tdmer.")} == {*CORE, "_moved"}
     assert not {"torchvision", "pyarrow", "typer", "matplotlib", "skimage"} & set(loaded)

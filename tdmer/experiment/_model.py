@@ -206,6 +206,21 @@ class _WithHead(nn.Module):
         logits = outputs.logits if self.head is None else self.head(outputs.features)
         return Outputs(outputs.features, self._scale * logits)
 
+    # Earlier releases held a head's tensors as buffers of this module, named `_NAME`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_head" in state:
+            head = vars(self).pop("_head")
+            tensors = {name[1:]: self._buffers.pop(name) for name in list(self._buffers)}
+            self.head = None if head is None else type(head)(**tensors)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        for name, _ in self.head.named_buffers() if self.head else ():
+            if f"{prefix}_{name}" in state_dict:
+                state_dict[f"{prefix}head.{name}"] = state_dict.pop(f"{prefix}_{name}")
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
 
 def load_model(
     run: str | os.PathLike[str],

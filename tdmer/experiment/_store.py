@@ -16,6 +16,8 @@ from tdmer.experiment._errors import SettingsError
 from tdmer.experiment._migrations import CLASSIFIERS, FORMAT, upgraded_results
 from tdmer.experiment._paths import CHECKPOINT_FILE, RESULTS_FILE, run_folder
 
+__path__: list[str] = []  # this was a package, and pickles look inside it; see tdmer._moved
+
 Results = dict[str, Any]  # the content of results.json
 
 START_AGAIN = "choose another --out, or add --overwrite to start again"

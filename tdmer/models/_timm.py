@@ -97,6 +97,12 @@ class TimmBackbone(nn.Module):
         self.has_batch_norm = any(isinstance(module, _BatchNorm) for module in self.modules())
         self.train()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (enlarge := self._modules.pop("enlarge", None)) is not None:  # an earlier release's
+            self.to_size, self._fixed_size = enlarge, None
+            self.register_buffer("centre", None, persistent=False)
+
     def forward(self, images: Tensor) -> Tensor:
         images = self.to_size(images)
         if self._fixed_size and images.shape[2:] != self._fixed_size:  # a learner has shrunk them

@@ -1,7 +1,6 @@
 import copy
 import io
 import pickle
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -52,21 +51,6 @@ def test_a_stored_pickle_opens_whole(version, tmp_path):
     assert memory.sample_positions(6).tolist() == [7, 3, 13, 3, 0, 5]
     first.sample_positions(6)
     assert saved_bytes(memory, tmp_path) == saved_bytes(first, tmp_path)
-
-
-# What the releases' pickles name, besides the fixtures' classes. Pickle finds them by module.
-PICKLED_CLASSES = """
-    codecs._avif:AVIF codecs._cim:CIM codecs._cim_cam:CIMCam codecs._cim_cam:CIMLearnt codecs._cp:CP
-    codecs._downsample:Downsample codecs._float_cp:FloatCP codecs._jpeg:JPEG codecs._patches:Patches
-    codecs._sparse_tucker:SparseTucker codecs._tensor_ring:TensorRing codecs._tucker:Tucker
-    codecs._tensor_train:TensorTrain codecs._webp:WebP memory._extras:Extra
-    memory._quota:UnequalQuota integrations._image_forms:ImageForm
-"""
-
-
-@pytest.mark.parametrize("name", PICKLED_CLASSES.split())
-def test_a_class_stays_where_stored_pickles_look_for_it(name):
-    assert isinstance(pkgutil.resolve_name(f"tdmer.{name}"), type)
 
 
 def test_stored_pickled_codes_open_whole():
