@@ -102,14 +102,18 @@ class _MatrixBatch:
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Brings each matrix's singular values close to each other, and its length to 1.
 
-    An iteration is X ← (a + bG + cG²)·X, where G = X·Xᵀ. It runs on the small G, and the wide X is
-    multiplied only once, by the product of those factors. That squares the condition number, so
-    with TF32 products the direction may be a few percent off.
+    An iteration is X ← (a + bG + cG²)·X, where G = X·Xᵀ. On a CPU it runs on the small G, and the
+    wide X is multiplied only once. On a GPU, the further launches would cost more than that saves.
     """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     a, b, c = _POLYNOMIAL
     x = _unit(matrices)
+    if not x.is_cpu:
+        for _ in range(_ITERATIONS):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return _unit(x)
     gram, factors = x @ x.mT, list[Tensor]()
     for _ in range(_ITERATIONS):
         if factors:
