@@ -33,7 +33,8 @@ def draw_curves(axes: Axes, runs: dict[str, Any]) -> None:
     paper = {row.learner: row.cp for row in PUBLISHED["cifar100-b0-inc10"] if row.cp}
     for name, marker in (("DER", "^"), ("iCaRL", "s")):
         last = paper[name.lower()][1]
-        axes.plot(CLASSES[-1], last, marker, color=GREY, label=f"TDMER: {name} with CP")
+        label = f"TDMER: {name} with CP"
+        axes.plot(CLASSES[-1], last, marker, color="black", ms=11, mfc="none", label=label)
     axes.set(xlabel="Classes learnt", ylabel="Test accuracy, %", xticks=CLASSES, ylim=(40, 95))
     axes.set_title("ResNet-32 and a memory of 6,144,000 bytes")
     axes.legend(loc="lower left", fontsize="small")

@@ -38,6 +38,7 @@ def read_curves(folder: Path) -> dict[str, dict[int, float]]:
         config = results["config"]
         if all(config.get(name) == value for name, value in PROTOCOL.items()):
             method = ", ".join(config[name] for name in ("learner", "backbone", "codec"))
+            method += ", distilled" if config["average_distill"] else ""
             runs[method][results["tasks"][-1]["budget_bytes"]].append(results)
     if not runs:
         raise SystemExit(f"{folder} holds no run of the usual online protocol on test images")
@@ -62,7 +63,7 @@ def main() -> None:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     for method, curve in read_curves(arguments.runs).items():
-        style = "o--" if method.endswith(", raw") else "o-"
+        style = "o--" if ", raw" in method else "o-"
         axes.plot(list(curve), list(curve.values()), style, label=method)
     for (name, figures), marker in zip(PUBLISHED.items(), "^v", strict=True):
         sizes = [images * IMAGE_BYTES for images in figures]
