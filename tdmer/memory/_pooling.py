@@ -112,8 +112,7 @@ class Fitter(NamedTuple):
     ) -> Sequence[ClassContent]:
         """The classes with the finest mixture of levels that fits, or else with the coarsest."""
         excess = sum(x.nbytes for x in classes) - size
-        has_finer = (self.codec.levels_of(x.coded).any() for x in classes)
-        if originals is None and (excess <= 0 or not any(has_finer)):
+        if excess <= 0 and originals is None:
             return classes
         codes = _Recoding(self, classes, originals)
         ranks = _ranks(codes.levels, 2 * codes.owners + codes.is_new, self.rng)

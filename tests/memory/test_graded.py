@@ -200,7 +200,7 @@ def test_a_streamed_image_costs_little_however_large_the_memory(classes, monkeyp
     for number in range(100):
         add(memory, [number], [number % classes])
     assert len(memory) < 660
-    assert sum(work) / 100 < 250 * COARSE_BYTES  # where fitting all of it would cost 620
+    assert sum(work) / 100 < 200 * COARSE_BYTES  # whatever the size of the memory
 
 
 def mixed_memory(device="cpu"):
