@@ -1,4 +1,4 @@
-// One stage of a CIFAR ResNet, forward and backward, with a single pass over the maps per layer.
+// One stage of a ResNet, forward and backward, with a single pass over the maps per layer.
 //
 // Unit i computes a[i] = ReLU(BatchNorm(maps[i]) + shortcut), where maps[i] is the convolution of
 // a[i - 1]. The caller gives maps[0]. The last unit and every second one before it end a block:

@@ -1,34 +1,44 @@
-"""Runs a CIFAR ResNet's stages on the CPU's fused kernel, unless the network has been altered."""
+"""Runs a ResNet's narrow stages on the CPU's fused kernel, unless the network has been altered."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from tdmer.models._arithmetic import note_convolutions
-from tdmer.models._resnets import Block, CifarResNet, faster_forward
+from tdmer.models._resnets import Block, faster_forward
 from tdmer.ops import CHANNELS, CPU_LEVELS, Unit, backend_name, infer_chain, train_chain
 
 Layer = tuple[Any, Any]  # a convolution and its BatchNorm, which folding turns into an Identity
-Chains = list[tuple[Any, list[Layer]]]
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
-class _Inspected:
-    """A network's chains, which suit the kernel for as long as their `_state` is the same."""
+class _Chain(NamedTuple):
+    """Layers of equal width. The kernel runs all but the shortcut and the first convolution."""
 
-    def __init__(self, chains: Chains) -> None:
-        self.chains = chains
-        self._layers = [x for _, layers in chains for x in chain(*layers)]
-        self.tensors = list(self._tensors())  # while they are held, no other can take their ids
+    shortcut: nn.Module | None  # of the first block; None if the chain starts with the stem
+    layers: list[Layer]
+
+
+Step = _Chain | nn.Module
+
+
+class _Inspected:
+    """A network's steps, whose chains suit the kernel for as long as their `_state` is the same."""
+
+    def __init__(self, steps: list[Step], chains: list[list[Layer]]) -> None:
+        self.steps = steps
+        self._layers = [x for layers in chains for x in chain(*layers)]
+        self._held = list(self._tensors())  # while they are held, no other can take their ids
         # The kernel has gradients only in train mode.
-        self.has_gradients = all(_is_training(layers[0][1]) for _, layers in chains)
+        self.has_gradients = all(_is_training(layers[0][1]) for layers in chains)
         self._first_state = self._state()
 
     def is_current(self) -> bool:
@@ -49,7 +59,7 @@ _inspected: ContextVar[dict[nn.Module, _Inspected] | None] = ContextVar("inspect
 
 
 def fused_resnets() -> AbstractContextManager[None]:
-    """Within this context, CIFAR ResNets use the fused kernel where they can."""
+    """Within this context, ResNets use the fused kernel where they can."""
     return _setting(faster_forward, _forward)
 
 
@@ -72,8 +82,8 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
         variable.reset(token)
 
 
-def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
-    """The network's features, or None if its ordinary modules must run instead."""
+def _forward(network: nn.Module, images: Tensor) -> Tensor | None:
+    """The last stage's maps, or None if its ordinary modules must run instead."""
     if not _is_cpu_float32(images) or images.dim() != 4 or len(images) < 2:
         return None
     if torch.is_autocast_enabled("cpu") or backend_name("cpu") not in CPU_LEVELS:
@@ -83,14 +93,21 @@ def _forward(network: CifarResNet, images: Tensor) -> Tensor | None:
         if (inspected := _inspect(network)) is None:
             return None
         lacks_gradients = torch.is_grad_enabled() and not inspected.has_gradients
-        if lacks_gradients and any(x.requires_grad for x in (images, *inspected.tensors)):
+        if lacks_gradients and any(x.requires_grad for x in (images, *network.parameters())):
             return None
-        maps = images
-        for entry, layers in inspected.chains:
-            shortcut = None if entry is None else entry.shortcut(maps)
-            maps = _run(layers[0][0](maps), shortcut, layers)
-            note_convolutions(len(layers) - 1, maps)
-        return network.pool(maps)
+    maps = images
+    for step in inspected.steps:
+        maps = _run_chain(step, maps) if isinstance(step, _Chain) else step(maps)
+    return maps
+
+
+def _run_chain(step: _Chain, maps: Tensor) -> Tensor:
+    shortcut = None if step.shortcut is None else step.shortcut(maps)
+    maps = step.layers[0][0](maps)
+    with torch._C.DisableTorchFunction():
+        maps = _run(maps, shortcut, step.layers)
+        note_convolutions(len(step.layers) - 1, maps)
+    return maps
 
 
 def _inspect(network: nn.Module) -> _Inspected | None:
@@ -99,38 +116,50 @@ def _inspect(network: nn.Module) -> _Inspected | None:
         known = {}
     if network in known and known[network].is_current():
         return known[network]
-    if (chains := _chains(network)) is None or not all(_is_chain(x) for _, x in chains):
+    steps = _steps(network) or []
+    chains = [step.layers for step in steps if isinstance(step, _Chain)]
+    if not chains or not all(map(_is_chain, chains)):
         return None
     if _has_global_hooks() or any(map(_is_hooked, network.modules())):
         return None
-    weighted = [x for _, layers in chains for x in chain(*layers) if type(x) is not nn.Identity]
+    weighted = [x for layers in chains for x in chain(*layers) if type(x) is not nn.Identity]
     if not all(x is None or _is_cpu_float32(x) for m in weighted for x in (m.weight, m.bias)):
         return None
-    known[network] = _Inspected(chains)
+    known[network] = _Inspected(steps, chains)
     return known[network]
 
 
-def _chains(network: Any) -> Chains | None:
-    """Split the network into chains of layers of equal width. None if its structure is unusual.
-
-    Each chain comes with the block whose shortcut enters it, or with None for the stem's chain.
+def _steps(network: Any) -> list[Step] | None:
+    """Split the network into chains, and modules that are left to torch: a stem that pools, and
+    blocks that are too wide for the kernel. None if its structure is unusual.
     """
     stem, stages = network.stem, network.stages
-    if not type(stem) is type(stages) is nn.Sequential:
+    if type(stages) is not nn.Sequential or any(type(x) is not nn.Sequential for x in stages):
         return None
-    if len(stem) != 3 or type(stem[2]) is not nn.ReLU:
-        return None
-    chains: Chains = [(None, [(stem[0], stem[1])])]
-    for stage in stages:
-        if type(stage) is not nn.Sequential:
+    is_plain = type(stem) is nn.Sequential and len(stem) == 3 and type(stem[2]) is nn.ReLU
+    steps: list[Step] = [_Chain(None, [(stem[0], stem[1])]) if is_plain else stem]
+    for block in chain(*stages):
+        if getattr(getattr(block, "conv1", None), "out_channels", 0) > max(CHANNELS):
+            steps.append(block)
+        elif (shortcut := _shortcut(block)) is None:
             return None
-        for block in stage:
-            if type(block) is not Block or type(block.activation) is not nn.ReLU:
-                return None
-            if type(block.shortcut) is not nn.Identity:
-                chains.append((block, []))
-            chains[-1][1].extend([(block.conv1, block.bn1), (block.conv2, block.bn2)])
-    return chains
+        else:
+            layers = [(block.conv1, block.bn1), (block.conv2, block.bn2)]
+            if isinstance(steps[-1], _Chain) and type(shortcut) is nn.Identity:
+                steps[-1].layers.extend(layers)
+            else:
+                steps.append(_Chain(shortcut, layers))
+    return steps
+
+
+def _shortcut(block: Any) -> nn.Module | None:
+    """None unless the block is ours or torchvision's, with its usual ReLU."""
+    if type(block) is Block and type(block.activation) is nn.ReLU:
+        return block.shortcut
+    resnets = sys.modules.get("torchvision.models.resnet")  # which is slow to import
+    if resnets and type(block) is resnets.BasicBlock and type(block.relu) is nn.ReLU:
+        return nn.Identity() if block.downsample is None else block.downsample
+    return None
 
 
 def _is_cpu_float32(tensor: Tensor) -> bool:

@@ -13,6 +13,11 @@ from torch import Tensor, nn
 
 Stem = Literal["7x7", "3x3-pool", "3x3"]  # ResNet-18's choices
 
+# While it is set, this is offered each forward pass, and declines one by returning None.
+faster_forward: ContextVar[Callable[[nn.Module, Tensor], Tensor | None] | None] = ContextVar(
+    "faster_forward", default=None
+)
+
 
 class GlobalAveragePool(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
@@ -30,7 +35,9 @@ class StagedBackbone(nn.Module):
         self.feature_size = feature_size
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.pool(self.stages(self.stem(images)))
+        offer = None if torch.compiler.is_compiling() else faster_forward.get()
+        maps = None if offer is None else offer(self, images)
+        return self.pool(self.stages(self.stem(images)) if maps is None else maps)
 
 
 def convolution(in_channels: int, out_channels: int, side: int, stride: int = 1) -> nn.Conv2d:
@@ -51,11 +58,6 @@ def projection(in_channels: int, out_channels: int, stride: int) -> nn.Sequentia
 
 
 STAGE_WIDTHS = (16, 32, 64)
-
-# While it is set, this is offered each forward pass, and declines one by returning None.
-faster_forward: ContextVar[Callable[["CifarResNet", Tensor], Tensor | None] | None] = ContextVar(
-    "faster_forward", default=None
-)
 
 
 class PaddedShortcut(nn.Module):
@@ -115,8 +117,3 @@ class CifarResNet(StagedBackbone):
         if not last_relu:
             blocks[-1].activation = nn.Identity()
         super().__init__(stem, stages, width)
-
-    def forward(self, images: Tensor) -> Tensor:
-        offer = None if torch.compiler.is_compiling() else faster_forward.get()
-        features = None if offer is None else offer(self, images)
-        return super().forward(images) if features is None else features

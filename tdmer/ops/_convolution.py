@@ -192,8 +192,11 @@ def _wide_convolve(maps: Tensor, weight: Tensor) -> Tensor:
 
 def _wide_correlate(maps: Tensor, gradient: Tensor) -> Tensor:
     of_patches, of_taps, of_tiles = _transforms()
-    products = _points(gradient, of_tiles).mT @ _points(maps, of_patches)
-    return (of_taps.T @ products.flatten(1)).view(3, 3, *products.shape[1:]).permute(2, 3, 0, 1)
+    factors = of_taps, _points(gradient, of_tiles), _points(maps, of_patches)
+    taps = maps.new_zeros(3, 3, maps.shape[1], maps.shape[1])
+    for rows, slopes, values in zip(*(x.split(6) for x in factors), strict=True):
+        taps.view(9, -1).addmm_(rows.T, (slopes.mT @ values).flatten(1))
+    return taps.permute(2, 3, 0, 1)
 
 
 def _points(maps: Tensor, transform: Tensor) -> Tensor:
@@ -228,7 +231,7 @@ def _transforms() -> list[Tensor]:
     return [torch.kron(x, x) for x in sides]
 
 
-# A stage of a CIFAR ResNet on a CPU, with BatchNorm, shortcuts and ReLU inside the convolutions.
+# A stage of a ResNet on a CPU, with BatchNorm, shortcuts and ReLU inside the convolutions.
 #
 # csrc/cpu/residual_chain.h says what a chain of units computes, and so does `twin` below.
 

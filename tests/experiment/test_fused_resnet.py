@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tdmer.models import CifarResNet, _fused_resnet, fixed_layers, fold_batch_norms, forward_in
+from tdmer.models._resnet18 import ResNet18
 from tdmer.ops import _backends, _convolution
 from tests.conftest import find_backend
 
@@ -27,11 +28,11 @@ def launches(monkeypatch):
         yield names
 
 
-def resnet(**options):
+def resnet(kind=CifarResNet, design=2, **options):
     """No value is near a ReLU's corner, where rounding would decide its gradient."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        network = CifarResNet(2, **options)
+        network = kind(design, **options)
     for norm in network.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.weight.data.fill_(0.15)
@@ -61,6 +62,20 @@ def test_training_scoring_and_teaching_are_fused(launches, projection_shortcuts)
         assert_as_its_modules(network.eval())
     assert_as_its_modules(fold_batch_norms(network).requires_grad_(False))
     assert launches[6:] == ["chain_forward"] * 6
+
+
+@pytest.mark.parametrize("stem", ["3x3", "3x3-pool"])
+def test_the_two_narrow_stages_of_resnet18_are_fused(launches, stem):
+    network = resnet(ResNet18, stem, last_relu=False)
+    images = torch.randn(4, 3, 18, 20, generator=torch.Generator().manual_seed(0))
+    assert_as_its_modules(network, images)
+    assert launches == ["chain_forward"] * 2 + ["chain_backward"] * 2
+    network.zero_grad()
+    assert_as_its_modules(fold_batch_norms(network.eval()).requires_grad_(False), images)
+    assert launches[4:] == ["chain_forward"] * 2
+    network.stages[1][0].relu = nn.Tanh()
+    assert_as_its_modules(network.requires_grad_(False), images)
+    assert len(launches) == 6
 
 
 def test_a_frozen_first_stage_has_no_backward_pass(launches):
@@ -120,8 +135,8 @@ def test_gradients_in_eval_mode_one_image_and_doubles_are_left_to_torch(launches
 
 
 def test_fixed_layers_are_inspected_once(launches, monkeypatch):
-    network, inspected, chains = resnet(), [], _fused_resnet._chains
-    monkeypatch.setattr(_fused_resnet, "_chains", lambda x: inspected.append(x) or chains(x))
+    network, inspected, steps = resnet(), [], _fused_resnet._steps
+    monkeypatch.setattr(_fused_resnet, "_steps", lambda x: inspected.append(x) or steps(x))
     with fixed_layers():
         for _ in range(3):
             forward_in("fp32", network, IMAGES)
