@@ -112,7 +112,7 @@ class Plan:
     def fits_heads(self) -> bool:
         """Whether nearest-mean and ridge heads are fitted to the exemplars, and scored too."""
         has_own_fit = LEARNERS[self.settings.learner].fit_to_extras is not Learner.fit_to_extras
-        return not (has_own_fit or self.settings.archive)
+        return self.settings.heads and not (has_own_fit or self.settings.archive)
 
     def new_learner(self) -> Learner:
         """One without classes. Planning built the first, so the weights load only once."""

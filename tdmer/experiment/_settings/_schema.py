@@ -507,6 +507,12 @@ class Schema:
         "Draw only as many images an epoch as a raw memory would give",
         _NEEDS_CODES,
     )
+    heads: bool = setting(
+        True,
+        "Training",
+        "Also score nme and ridge, whose fit takes two passes over the memory after each task",
+        Role.NEEDS_MEMORY | Role.AFTER_FIRST_TASK | Role.UNLABELLED,
+    )
     nme_raw_only: bool = setting(
         False, "Training", "Make the nearest-mean prototypes from raw exemplars alone", _NEEDS_CODES
     )
