@@ -144,6 +144,8 @@ def check_effects(request: Settings, data: RunData, stages: Iterable[list[Stage]
         idle["skip_damaged"] = f"on {request.dataset}, whose images are not checked one by one"
     if request.online:
         idle |= dict.fromkeys(("epochs", "epoch_scale", "equal_updates"), "on a stream")
+    if not request.heads:
+        idle["nme_raw_only"] = "with --no-heads"
     if data.processes.size == 1:
         idle["sync_bn"] = "in a single process"
     typed = [name for name in _OF_TRAINING if name in request.flagged]  # a preset's need no note

@@ -93,7 +93,8 @@ def _forward(network: nn.Module, images: Tensor) -> Tensor | None:
         if (inspected := _inspect(network)) is None:
             return None
         lacks_gradients = torch.is_grad_enabled() and not inspected.has_gradients
-        if lacks_gradients and any(x.requires_grad for x in (images, *network.parameters())):
+        tensors = chain([images], network.parameters(), network.buffers())
+        if lacks_gradients and any(x.requires_grad for x in tensors):
             return None
     maps = images
     for step in inspected.steps:

@@ -35,9 +35,12 @@ class StagedBackbone(nn.Module):
         self.feature_size = feature_size
 
     def forward(self, images: Tensor) -> Tensor:
-        offer = None if torch.compiler.is_compiling() else faster_forward.get()
-        maps = None if offer is None else offer(self, images)
-        return self.pool(self.stages(self.stem(images)) if maps is None else maps)
+        if not torch.jit.is_scripting():
+            offer = None if torch.compiler.is_compiling() else faster_forward.get()
+            maps = None if offer is None else offer(self, images)
+            if maps is not None:
+                return self.pool(maps)
+        return self.pool(self.stages(self.stem(images)))
 
 
 def convolution(in_channels: int, out_channels: int, side: int, stride: int = 1) -> nn.Conv2d:

@@ -41,6 +41,7 @@ def test_a_run_starts_with_what_it_found(cli, line):
         (f"{DRY_RUN} --option dytox_depth=2", "neither brisk nor raw takes the option dytox_depth"),
         (f"{DRY_RUN} --option beta=1", "neither brisk nor raw takes the option beta"),
         (f"{DRY_RUN} --sync-bn", "--sync-bn has no effect"),
+        (f"{DRY_RUN} --no-heads --nme-raw-only", "--nme-raw-only has no effect"),
         ("run --dataset photos --codec raw --dry-run --holdout 0.3", "--holdout has no effect"),
     ],
 )

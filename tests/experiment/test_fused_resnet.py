@@ -78,6 +78,15 @@ def test_the_two_narrow_stages_of_resnet18_are_fused(launches, stem):
     assert len(launches) == 6
 
 
+def test_a_buffer_before_a_frozen_chain_keeps_its_gradient(launches):
+    network = resnet(ResNet18, "7x7").eval().requires_grad_(False)
+    first = network.stem[0]
+    weight = first.weight.detach().requires_grad_()
+    del first.weight
+    first.register_buffer("weight", weight)
+    assert forward_in("fp32", network, IMAGES).requires_grad
+
+
 def test_a_frozen_first_stage_has_no_backward_pass(launches):
     network = resnet()
     nn.ModuleList([network.stem, network.stages[0]]).requires_grad_(False)

@@ -97,6 +97,15 @@ def test_prototypes_from_raw_exemplars_alone(plan):
     assert Run(plan(classes=2, raw_fraction=0, nme_raw_only=True)).complete()["nme"] is None
 
 
+def test_a_run_without_heads_learns_the_same_in_less_arithmetic(plan):
+    runs = [Run(plan(classes=4, heads=heads)) for heads in (True, False)]
+    full, short = (run.complete() for run in runs)
+    assert_same_weights(*runs)
+    assert full["ridge"] and short["ridge"] is short["nme"] is None
+    assert short["softmax"] == full["softmax"]
+    assert short["arithmetic"]["multiply_adds"] < full["arithmetic"]["multiply_adds"]
+
+
 def test_a_last_batch_of_one_image_trains_on_a_map_of_one_pixel(plan):
     run = Run(plan(classes=2, backbone="resnet18", stem="7x7", codec="raw", batch_size=79))
     assert column(run.complete(), "updates") == [2 * 2]

@@ -510,8 +510,9 @@ class Schema:
     heads: bool = setting(
         True,
         "Training",
-        "Also score nme and ridge, whose fit takes two passes over the memory after each task",
-        Role.NEEDS_MEMORY | Role.AFTER_FIRST_TASK | Role.UNLABELLED,
+        "Fit nme and ridge, in two passes over the memory after each task; else only softmax "
+        "scores and predicts",
+        Role.NEEDS_MEMORY | _OF_THE_MEMORY,
     )
     nme_raw_only: bool = setting(
         False, "Training", "Make the nearest-mean prototypes from raw exemplars alone", _NEEDS_CODES
