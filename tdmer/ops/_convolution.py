@@ -267,7 +267,7 @@ def train_chain(
     """With the batch's statistics, toward which the running ones move."""
     running = [(unit.mean, unit.variance) for unit in units]
     learnt = [x for unit in units for x in (_dense(unit.weight), unit.scale, unit.shift)]
-    return _Chain.apply(running, momentum, epsilon, channels_last(maps), _dense(shortcut), *learnt)
+    return _Train.apply(running, momentum, epsilon, channels_last(maps), _dense(shortcut), *learnt)
 
 
 def twin(
@@ -295,7 +295,7 @@ def twin(
     return maps
 
 
-class _Chain(torch.autograd.Function):
+class _Train(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
