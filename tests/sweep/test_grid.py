@@ -16,7 +16,7 @@ SHIPPED = {
     "online": 8,
     "online-resnet18": 3,
     "online-tuning": 8,
-    "icarl-short": 2,
+    "icarl-short": 3,
     "acil": 3,
     "acil-table": 72,
     "acil-table-imagenet100": 72,
