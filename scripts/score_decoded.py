@@ -4,11 +4,11 @@ A network that takes CP's artefacts for a sign of an old class scores the two di
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import tdmer
 from tdmer.data import DATASETS, DataOptions, read_classes
+from tdmer.experiment import RESULTS_FILE, read_results_file
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
 
     test = DATASETS["cifar100"](DataOptions(folder=flags.data)).test
     for run in flags.runs:
-        results = json.loads((run / "results.json").read_bytes())
+        results = read_results_file(run / RESULTS_FILE)
         model = tdmer.load_model(run, classifier="softmax")
         clean, labels = read_classes(test, results["class_order"])
         decoded = tdmer.compress(clean, tdmer.CP(rank=flags.rank)).decode()
