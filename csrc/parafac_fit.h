@@ -39,20 +39,25 @@ class Fit {
     const int third = params_.sweeps / 3,
               guess_sweeps = third < kGuessSweeps ? third : kGuessSweeps;
     bool is_guess = from_svd && s_.problem.is_masked && guess_sweeps > 0;
+    bool is_new_start = true;
     for (int replaced = 0;;) {
-      if (replaced == 0) {
+      if (is_new_start) {
         start.take(given, values, 0, s_.rank());
         if (from_svd) start.take_singular_vectors(tensor_.total);
         if (sweeps_ > 0) start.clear_hidden();
       }
       const Real before = least_;
-      attempt(is_guess ? guess_sweeps : params_.sweeps - sweeps_,
-              restart ? kRestartRidge : params_.ridge);
+      const bool has_gained = attempt(is_guess ? guess_sweeps : params_.sweeps - sweeps_,
+                                      restart ? kRestartRidge : params_.ridge);
       if (is_guess) {
         start.predict_hidden();
         is_guess = least_ < kFaintMisfit && sweeps_ == guess_sweeps;
         continue;
       }
+      // A guess that is still the best point has yet to converge.
+      const bool resumes_guess = is_new_start && !has_gained && sweeps_ < params_.sweeps;
+      is_new_start = false;
+      if (resumes_guess) continue;
       const bool may_gain = replaced == 0 || least_ < kWorthAnother * before;
       if (!from_svd || !may_gain || replaced == kReplacements || sweeps_ == params_.sweeps) break;
       const int weakest = find_weak_component();
@@ -70,8 +75,9 @@ class Fit {
   }
 
   // Sweeps from the current factors, and leaves the best point of all attempts so far. A misfit is
-  // a squared relative error, and one that is NaN counts as a rise.
-  TDMER_STEP void attempt(int limit, Real share) {
+  // a squared relative error, and one that is NaN counts as a rise. Returns whether that point is
+  // this attempt's.
+  TDMER_STEP bool attempt(int limit, Real share) {
     // Below this, a misfit that is found as a difference of sums is mostly rounding.
     constexpr Real kClose = 4000 * State::kRounding;
     Real least = INFINITY, last = INFINITY, checked = INFINITY, best_ridge = 0, expected = 1;
@@ -108,7 +114,7 @@ class Fit {
         if (!best_has_lead) keep_best();
         least_ = misfit, sweeps_ += sweep;
         has_converged_ = has_settled || (has_converged_ && !has_best);
-        return;
+        return has_best;
       }
 
       // What too large a ridge takes from a large component would replace the small ones.

@@ -104,7 +104,11 @@ class _Fit:
                 filled = self.x.where(self.mask > 0, self._predict(khatri_rao(*self.factors[1:])))
                 guesses = (self.least < _FAINT_MISFIT) & (self.sweeps == guess_sweeps)
         self._take_singular_vectors(filled)
+        guessed = self.least
         self.attempt(limit - self.sweeps, ridge)
+        # A guess that is still the best point has yet to converge.
+        if (resumed := (limit - self.sweeps) * (self.least == guessed)).any():
+            self.attempt(resumed, ridge)
 
         # In a nearly low-rank fit, a component that explains little may have doubled another, or
         # fitted noise. It gets a random start, and the better fit is kept.

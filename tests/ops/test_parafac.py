@@ -21,6 +21,13 @@ def rows_of(factors):
     )
 
 
+def above_a_baseline(count, shape, offset, slope, seed=0):
+    signal, factors = planted_parts(count, shape, [1, 1, 1], noise=0.01, seed=seed)
+    size = np.sqrt(np.square(signal).mean())
+    baseline = offset * size * (1 + slope * np.linspace(0, 1, shape[-1]))
+    return torch.tensor(signal + baseline), factors
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_few_sweeps_match_the_twin(backend, shape):
     tensors = planted(2, shape, 8, noise=0.1)
@@ -147,14 +154,21 @@ def test_components_are_recovered_above_a_large_baseline(
 ):
     """The baseline is one more component. The error left is that of the planted noise."""
     count = 1 if backend.name == "emulated" else 6
-    signal, factors = planted_parts(count, shape, [1, 1, 1], noise=0.01)
-    size = np.sqrt(np.square(signal).mean())
-    baseline = offset * size * (1 + slope * np.linspace(0, 1, shape[-1]))
-    tensors = torch.tensor(signal + baseline, dtype=dtype, device=backend.device)
+    tensors, factors = above_a_baseline(count, shape, offset, slope)
+    tensors = tensors.to(backend.device, dtype)
     fits = tdmer.parafac(tensors, 4, mask=None if share == 1 else observed(shape, share))
     assert fits.converged.all() and fits.errors.max() < 0.02 / offset
     for number, (_, found) in enumerate(fits):
         assert factor_match([x[:, 1:] for x in found], [x[number] for x in factors]) > 0.99
+
+
+@pytest.mark.parametrize("seed", [334, 538, 640])
+def test_a_guess_that_beats_the_fit_from_it_is_finished(backend, seed):
+    """With these seeds, the fit that follows the guess at the hidden values gets stuck."""
+    shape, offset = (14, 12, 10), 300
+    tensors, _ = above_a_baseline(1, shape, offset, slope=1, seed=seed)
+    fit = tdmer.parafac(tensors.to(backend.device, torch.float32), 4, mask=observed(shape))
+    assert fit.converged and fit.errors < 0.01 / offset
 
 
 def test_a_large_offset_does_not_spoil_the_fit(backend):
