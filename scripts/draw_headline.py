@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from tdmer.experiment import PUBLISHED
 
 ROOT = Path(__file__).parents[1]
-RUNS = ("cifar100-fast",)
+RUNS = ("cifar100-long", "cifar100-fast")
 CLASSES = range(10, 101, 10)
 # With 2,000 raw exemplars. iCaRL's is the log at https://github.com/LAMDA-CL/PyCIL/issues/50. The
 # others were read by eye from PyCIL's resources/cifar100.png.

@@ -40,6 +40,7 @@ _OUR_CIFAR100: Values = {
     "backbone": "resnet32",
     "learner": "brisk",
 }
+_CIFAR100_FAST = _OUR_CIFAR100 | {"memory": 2000, "decoded_share": 1.0}
 
 
 def _split(name: str, values: Values, base: int, increment: int) -> dict[str, Values]:
@@ -65,8 +66,8 @@ PRESETS: dict[str, Values] = {
     # PyCIL changes the stem when the first task is larger than the others.
     **_split("imagenet100", _IMAGENET100 | {"stem": "3x3-pool"}, 50, 10),
     **_split("imagenet1k", _IMAGENET1K, 0, 100),
-    "cifar100-fast": _OUR_CIFAR100 | {"memory": 2000, "decoded_share": 1.0},
-    "cifar100-long": _OUR_CIFAR100 | {"memory": 2000, "decoded_share": 1.0, "epoch_scale": 3.5},
+    "cifar100-fast": _CIFAR100_FAST,
+    "cifar100-long": _CIFAR100_FAST | {"epoch_scale": 1.7, "augment": "autoaugment"},
     "cifar100-online": _OUR_CIFAR100 | {"memory": 500, "online": True, "average_steps": 200},
     "quick": {
         "learner": "icarl",
@@ -95,6 +96,7 @@ PRESETS: dict[str, Values] = {
 # Changes to a preset that suit one learner or match its published runs, by (preset, learner).
 LEARNER_CHANGES: dict[tuple[str, str], Values] = {
     ("imagenet100-b50-inc10", "memo"): {"stem": "7x7"},
+    ("cifar100-long", "brisk"): {"options": {"small_share": 0.5}},
     ("cifar100-online", "brisk"): {"options": {"prior_weight": 0.0}},
     **{
         (name, learner): {"batch_size": 64}
