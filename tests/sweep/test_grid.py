@@ -12,7 +12,7 @@ SWEEPS = Path(__file__).parents[2] / "sweeps"
 SHIPPED = {
     "quick": 9,
     "cifar100-fast-parts": 9,
-    "cifar100-long-search": 5,
+    "cifar100-long-search": 7,
     "online": 8,
     "online-resnet18": 3,
     "online-tuning": 8,
